@@ -1,0 +1,36 @@
+# The identity of tiffin-node, the daemon on each node.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: tiffin-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: tiffin-node
+  namespace: tiffin-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: tiffin-node
+rules:
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: tiffin-node
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: tiffin-node
+subjects:
+  - kind: ServiceAccount
+    name: tiffin-node
+    namespace: tiffin-system

@@ -1,0 +1,91 @@
+//! What a shim asks of its node's daemon. Each request is answered by a `Reply` of the type that it names.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Fd;
+use crate::monitor::{Saved, Size};
+
+pub const SOCKET: &str = "/run/tiffin/node.sock";
+/// Where the writable disks' layers are made. They have no names, so they go with their last user.
+pub const DISK_DIRECTORY: &str = "/var/lib/tiffin/disks";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Decides how a pod starts. Gives an [`Admission`].
+    Admit(Pod),
+    /// Records that a pod's VM runs, so that it does not fork its source a second time. Gives `()`.
+    Started { pod: PodRef },
+    /// Gives a `Vec<Layer>` for these directories of the overlayfs snapshotter, in their order.
+    Layers(Vec<PathBuf>),
+    /// Puts a warning event on a pod. Gives `()`.
+    Warn { pod: PodRef, reason: String, message: String },
+    /// Gives the pod's [`Rights`] at once, and again at each change, until the channel closes. For a pod
+    /// whose admission lists its containers. The channel serves nothing else afterwards.
+    Watch { pod: PodRef },
+}
+
+/// What a running pod may reach.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rights {
+    pub unrestricted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodRef {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+/// A pod as containerd describes it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pod {
+    pub pod: PodRef,
+    pub annotations: Vec<(String, String)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Admission {
+    pub origin: Origin,
+    /// The pod may reach whatever a runc pod could.
+    pub unrestricted: bool,
+    pub forkable: bool,
+    /// Absent for a pod that was made through the CRI alone.
+    pub containers: Option<Vec<Declared>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Origin {
+    Template(Template),
+    /// Ask this pod's shim for a frozen state. `uid` is known if the source is in the API.
+    Fork { name: String, uid: Option<String> },
+}
+
+/// A blank guest, booted once and saved.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Template {
+    pub size: Size,
+    pub saved: Saved,
+    pub disk: Fd,
+}
+
+/// A container as its pod's spec declares it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Declared {
+    pub name: String,
+    pub image: String,
+    /// A digest of the command and arguments, before variables are expanded.
+    pub command: String,
+    /// An init container that is no sidecar: it runs once, to its end.
+    pub runs_once: bool,
+}
+
+/// One image layer as an EROFS file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layer {
+    /// Equal for equal files on this node.
+    pub id: String,
+    pub file: Fd,
+}
