@@ -1,0 +1,40 @@
+//! Everything that the lab builds and caches, other than tiffin's own crates.
+
+mod debian;
+mod disk;
+pub mod guest;
+mod images;
+pub mod tools;
+
+use std::path::PathBuf;
+use std::thread;
+
+use anyhow::Result;
+
+use crate::process::join;
+
+/// The cached directories that a cluster starts from.
+pub struct Parts {
+    /// etcd and the Kubernetes programs.
+    pub kubernetes: PathBuf,
+    /// The Debian tree that a node's disk was made from.
+    pub system: PathBuf,
+    /// A node's `disk`, `vmlinuz` and `initrd.img`.
+    pub node: PathBuf,
+    /// A Python environment.
+    pub python: PathBuf,
+}
+
+/// Builds what is missing, side by side so that downloads overlap compiles.
+pub fn parts() -> Result<Parts> {
+    thread::scope(|scope| {
+        let kubernetes = scope.spawn(tools::kubernetes);
+        let containerd = scope.spawn(tools::containerd);
+        let python = scope.spawn(tools::python);
+        let system = debian::node()?;
+        let images = images::archives(&system)?;
+        let kubernetes = join(kubernetes)?;
+        let node = disk::node(&system, &kubernetes, &join(containerd)?, &images)?;
+        Ok(Parts { kubernetes, system, node, python: join(python)? })
+    })
+}

@@ -1,0 +1,131 @@
+//! A node's virtual machine, and the settings that it unpacks at boot.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::plan::{self, Node};
+use super::{State, credentials};
+use crate::process::{Run, cmd};
+use crate::{cache, host};
+
+/// The user whose token opens a node's remote shell.
+pub const SHELL_USER: &str = "shell";
+
+const FILES: &[(&str, &str)] = &[
+    ("etc/cni/net.d/lab.conflist", include_str!("../../node/cni.conflist")),
+    ("etc/containerd/config.toml", include_str!("../../node/containerd.toml")),
+    ("etc/crictl.yaml", "runtime-endpoint: unix:///run/containerd/containerd.sock\ntimeout: 120\n"),
+    ("etc/hostname", "@NAME@\n"),
+    ("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n@NODE_V4@ @NAME@\n"),
+    ("etc/lab/kubelet.yaml", include_str!("../../node/kubelet.yaml")),
+    ("etc/lab/setup.sh", include_str!("../../node/setup.sh")),
+    ("etc/resolv.conf", ""),
+    ("etc/systemd/system/containerd.service", include_str!("../../node/containerd.service")),
+    ("etc/systemd/system/kubelet.service", include_str!("../../node/kubelet.service")),
+    ("etc/systemd/system/lab.target", include_str!("../../node/lab.target")),
+    ("etc/systemd/system/tiffin-lab.service", include_str!("../../node/tiffin-lab.service")),
+    ("etc/systemd/system/tiffin-node.service", include_str!("../../node/tiffin-node.service")),
+];
+
+const BOOT: &str = "root=/dev/vda rw init=/usr/sbin/lab-init console=ttyS0 loglevel=5 panic=-1 net.ifnames=0 \
+    fsck.mode=skip transparent_hugepage=madvise systemd.unit=lab.target systemd.mask=timers.target \
+    systemd.mask=systemd-udevd.service systemd.mask=systemd-udev-trigger.service \
+    systemd.mask=systemd-udevd-kernel.socket systemd.mask=systemd-udevd-control.socket";
+/// Savings that every runtime on the node shares.
+const THRIFT: &str =
+    "mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatchdog cryptomgr.notests";
+
+/// An emulated `rep movsb` moves a byte at a time, so the node must not think it fast; and a fifth level of
+/// page tables would lengthen every emulated walk.
+const EMULATED_CPU: &str = "max,erms=off,fsrm=off,la57=off";
+
+/// Writes the archive that becomes the node's second disk.
+fn pack_settings(state: &State, node: Node) -> Result<PathBuf> {
+    let values = [
+        ("@NAME@", node.name()),
+        ("@NODE_V4@", node.v4().to_string()),
+        ("@NODE_V6@", node.v6()),
+        ("@PODS_V4@", node.pods_v4()),
+        ("@PODS_V6@", node.pods_v6()),
+        ("@LAB_V4@", plan::LAB_V4.into()),
+        ("@LAB_V6@", plan::LAB_V6.into()),
+        ("@CLUSTER_DNS@", plan::CLUSTER_DNS.into()),
+    ];
+    let tree = state.scratch().join(node.name());
+    for (path, template) in FILES {
+        cache::write(
+            tree.join(path),
+            values.iter().fold(template.to_string(), |text, (key, value)| text.replace(key, value)),
+        )?;
+    }
+
+    let (credentials, etc) = (state.credentials(), tree.join("etc/lab"));
+    for (file, user) in
+        [("kubelet", &*credentials::kubelet(node)), ("tiffin-node", credentials::TIFFIN_NODE)]
+    {
+        fs::write(
+            etc.join(format!("{file}.kubeconfig")),
+            credentials.kubeconfig(user, Path::new("/etc/lab/ca.crt"))?,
+        )?;
+    }
+    fs::write(etc.join("token"), credentials.token(SHELL_USER)?)?;
+    fs::copy(credentials.file("ca.crt"), etc.join("ca.crt"))?;
+    for kind in ["crt", "key"] {
+        fs::copy(
+            credentials.file(&format!("{}.{kind}", node.name())),
+            etc.join(format!("node.{kind}")),
+        )?;
+    }
+    fs::create_dir_all(tree.join("usr/local/bin"))?;
+    fs::copy("/proc/self/exe", tree.join("usr/local/bin/tiffin-lab"))?;
+
+    let archive = tree.with_extension("tar");
+    cmd!("tar", "--create", "--file", archive, "--directory", tree, "etc", "usr").quietly()?;
+    Ok(archive)
+}
+
+/// The QEMU of the node's own Debian release, whatever the host's. Debian 12's can crash while a node boots.
+fn qemu(system: &Path) -> Command {
+    let libraries = system.join("usr/lib/x86_64-linux-gnu");
+    let mut qemu = Command::new(libraries.join("ld-linux-x86-64.so.2"));
+    qemu.arg("--library-path").arg(&libraries).arg(system.join("usr/bin/qemu-system-x86_64"));
+    for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+        qemu.arg("-L").arg(system.join(firmware));
+    }
+    qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
+    qemu
+}
+
+/// QEMU, attached to the tap that has the node's name, with its console on standard output.
+pub fn command(state: &State, node: Node, memory_gib: u32) -> Result<Command> {
+    let drive = |file: &Path, mode| {
+        format!(
+            "file={},format=raw,if=virtio,{mode}",
+            file.display().to_string().replace(',', ",,")
+        )
+    };
+    let mut qemu = qemu(&state.system());
+    let mut cmdline = format!("{BOOT} {THRIFT}");
+    if host::has_nested_kvm() {
+        qemu.args(["-accel", "kvm", "-cpu", "host"]);
+    } else {
+        qemu.args(["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU]);
+        cmdline += &format!(" no_timer_check tsc=reliable tsc_early_khz={}", host::tsc_khz());
+    }
+    qemu.args(["-machine", "q35,sata=off,smbus=off", "-smp", "2", "-m", &format!("{memory_gib}G")])
+        .args(["-name", &format!("{0},process=qemu-{0}", node.name())])
+        .args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"])
+        .args(["-kernel", "vmlinuz", "-initrd", "initrd.img", "-append", &cmdline])
+        // Writes go to a file in TMPDIR that has no name, and so cannot be left behind.
+        .args(["-drive", &drive(Path::new("disk"), "snapshot=on,discard=unmap")])
+        .args(["-drive", &drive(&pack_settings(state, node)?, "readonly=on")])
+        .args(["-netdev", &format!("tap,id=lab,ifname={},script=no,downscript=no", node.name())])
+        .args(["-device", &format!("virtio-net-pci,netdev=lab,romfile=,mac={}", node.mac())])
+        .args(["-device", "virtio-rng-pci"])
+        .env("TMPDIR", cache::root())
+        .current_dir(state.node_files());
+    Ok(qemu)
+}

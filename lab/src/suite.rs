@@ -1,0 +1,169 @@
+//! `hack/test`: the lints, the unit tests, then the end-to-end tests.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::build::tools;
+use crate::cache;
+use crate::cluster::{Lab, Shape, plan::Node};
+use crate::process::{Run, cmd};
+use crate::product::{self, cargo};
+
+const END_TO_END: [&str; 2] = ["--test=cluster", "--test=node"];
+/// The name of the `node` suite on the node.
+const NODE_TESTS: &str = "tiffin-e2e-node";
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Add the long suites
+    #[arg(long)]
+    all: bool,
+    /// Run only the tests whose names contain this, and skip the lints
+    filter: Option<String>,
+}
+
+pub fn run(selection: &Selection) -> Result<()> {
+    product::prepare()?;
+    let filter = selection.filter.as_deref();
+    if filter.is_none() {
+        lint()?;
+    }
+    let unit = test_programs(&[])?;
+    let end_to_end = test_programs(&END_TO_END)?;
+    let mut selected = 0;
+    for program in unit.iter().chain(&end_to_end) {
+        selected += program.count(filter)?;
+    }
+    ensure!(selected > 0, "no test has {:?} in its name", filter.unwrap_or_default());
+
+    for program in &unit {
+        if program.count(filter)? > 0 {
+            eprintln!("lab: unit tests of {}", program.name);
+            cmd!(program.path, "--quiet").args(filter).current_dir(&program.package).loudly()?;
+        }
+    }
+    if filter.is_none() {
+        cargo("test").args(["--doc", "--quiet"]).loudly()?;
+    }
+    let mut lab = None;
+    let mut failed = Vec::new();
+    for program in &end_to_end {
+        if program.count(filter)? > 0 {
+            let (lab, _) = match &mut lab {
+                Some(lab) => lab,
+                none => none.insert(product::deploy(&Shape::default())?),
+            };
+            eprintln!("lab: end-to-end tests: {}", program.name);
+            if !program.passes_in(lab, selection)? {
+                failed.push(&*program.name);
+            }
+        }
+    }
+    ensure!(failed.is_empty(), "these end-to-end suites failed: {}", failed.join(", "));
+    Ok(())
+}
+
+fn lint() -> Result<()> {
+    let check = |command: &mut Command| command.current_dir(cache::checkout()).loudly();
+    check(cmd!("cargo", "fmt", "--all", "--check"))?;
+    check(cmd!("shellcheck").args(sources(&["hack", ".ci/run", "*.sh"])?))?;
+    check(cargo("clippy").args(["--all-targets", "--", "-D", "warnings"]))?;
+    // `--all-targets` leaves out those with `test = false`.
+    check(cargo("clippy").args(END_TO_END).args(["--", "-D", "warnings"]))?;
+
+    let python = tools::python()?.join("bin/python");
+    check(cmd!(python, "-m", "ruff", "check", "--no-cache"))?;
+    check(cmd!(python, "-m", "ruff", "format", "--check", "--no-cache"))?;
+    let typed = sources(&["*.py", ":!:*/tests/*", ":!:e2e/*"])?;
+    if !typed.is_empty() {
+        let mypy = cmd!(
+            python,
+            "-m",
+            "mypy",
+            "--strict",
+            "--scripts-are-modules",
+            "--cache-dir",
+            cache::root().join("mypy")
+        );
+        check(mypy.args(typed))?;
+    }
+    Ok(())
+}
+
+/// The checkout's files that match git's patterns, committed or not.
+fn sources(patterns: &[&str]) -> Result<Vec<String>> {
+    let git = cmd!("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--");
+    let names = git.args(patterns).current_dir(cache::checkout()).read()?;
+    Ok(names
+        .split_terminator('\0')
+        .filter(|name| cache::checkout().join(name).exists())
+        .map(String::from)
+        .collect())
+}
+
+struct TestProgram {
+    name: String,
+    path: PathBuf,
+    /// Where cargo would run it.
+    package: PathBuf,
+}
+
+fn test_programs(targets: &[&str]) -> Result<Vec<TestProgram>> {
+    let mut cargo = cargo("test");
+    cargo.args(["--no-run", "--message-format=json-render-diagnostics"]).args(targets);
+    let output = cargo.stderr(Stdio::inherit()).tethered().output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "the tests do not compile");
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    Ok(messages
+        .collect::<Result<Vec<_>, _>>()?
+        .iter()
+        .filter_map(TestProgram::from_message)
+        .collect())
+}
+
+impl TestProgram {
+    fn from_message(message: &Value) -> Option<Self> {
+        (message["profile"]["test"] == true).then_some(Self {
+            name: message["target"]["name"].as_str()?.into(),
+            path: message["executable"].as_str()?.into(),
+            package: PathBuf::from(message["manifest_path"].as_str()?).parent()?.into(),
+        })
+    }
+
+    fn count(&self, filter: Option<&str>) -> Result<usize> {
+        Ok(cmd!(self.path, "--list")
+            .args(filter)
+            .read()?
+            .lines()
+            .filter(|line| line.ends_with(": test"))
+            .count())
+    }
+
+    /// The `node` suite runs on the first node, and the other beside the control plane.
+    fn passes_in(&self, lab: &Lab, selection: &Selection) -> Result<bool> {
+        let filter = selection.filter.as_deref();
+        let long_forms = selection.all.then_some("TIFFIN_TEST_ALL=1");
+        if self.name == "node" {
+            lab.push(&self.path, NODE_TESTS)?;
+            let argv: Vec<_> = ["env"]
+                .into_iter()
+                .chain(long_forms)
+                .chain([NODE_TESTS, "--test-threads=1"])
+                .chain(filter)
+                .collect();
+            return Ok(lab.attach(Node(1), &argv, io::empty())? == 0);
+        }
+        let mut command = lab.command("env")?;
+        command
+            .args(long_forms)
+            .arg(&self.path)
+            .arg("--test-threads=2")
+            .args(filter)
+            .current_dir(&self.package);
+        lab.inside(|| Ok(command.tethered().status()?.success()))
+    }
+}
