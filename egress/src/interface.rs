@@ -22,6 +22,8 @@ macro_rules! each {
 #[derive(Clone)]
 pub struct Interface {
     pub index: u32,
+    /// The device's own, which bounds what comes in. The guest's also heeds the routes'.
+    pub mtu: u32,
     pub network: Network,
 }
 
@@ -55,19 +57,17 @@ impl Interface {
         let link = &link.context("the interface has gone")?.attributes;
         let mac =
             each!(LinkAttribute::Address, link).find_map(|mac| mac.as_slice().try_into().ok());
-        let mtu = each!(LinkAttribute::Mtu, link)
-            .copied()
-            .chain(routes_by(index).filter_map(route_mtu))
-            .min();
+        let mtu =
+            *each!(LinkAttribute::Mtu, link).next().context("the pod's interface has no MTU")?;
         let network = Network {
             mac: mac.context("the pod's interface is not an Ethernet device")?,
-            mtu: mtu.context("the pod's interface has no MTU")?,
+            mtu: routes_by(index).filter_map(route_mtu).fold(mtu, u32::min),
             addresses: addresses()
                 .filter(|address| address.header.index == index)
                 .filter_map(own_address)
                 .collect(),
         };
-        Ok(Self { index, network })
+        Ok(Self { index, mtu, network })
     }
 }
 

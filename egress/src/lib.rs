@@ -77,7 +77,7 @@ impl Link {
                 rules::replace(policy)?;
             } else {
                 rules::install(&interface, policy)?;
-                routing::connect(&interface.network)?;
+                routing::connect(&interface)?;
             }
             *current = Some(policy);
             Ok(())

@@ -8,8 +8,8 @@ use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, R
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use nix::net::if_::if_nametoindex;
-use tiffin_proto::guest::Network;
 
+use crate::interface::Interface;
 use crate::netlink::Netlink;
 use crate::tap::NAME as TAP;
 
@@ -17,7 +17,8 @@ use crate::tap::NAME as TAP;
 pub const FOR_GUEST: u32 = 1;
 const GUEST_TABLE: u8 = 100;
 
-pub fn connect(network: &Network) -> Result<()> {
+pub fn connect(interface: &Interface) -> Result<()> {
+    let network = &interface.network;
     let mut families: Vec<_> =
         network.addresses.iter().map(|(address, _)| family(address)).collect();
     families.dedup();
@@ -25,7 +26,7 @@ pub fn connect(network: &Network) -> Result<()> {
 
     let netlink = Netlink::open()?;
     let tap = if_nametoindex(TAP).context("the tap has gone")?;
-    netlink.change(bring_up(tap, network)).context("cannot bring the tap up")?;
+    netlink.change(bring_up(tap, interface)).context("cannot bring the tap up")?;
     for &(address, _) in &network.addresses {
         netlink
             .create(route(address, tap))
@@ -64,13 +65,15 @@ fn family(address: &IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-fn bring_up(tap: u32, network: &Network) -> Message {
+fn bring_up(tap: u32, interface: &Interface) -> Message {
     let mut link = LinkMessage::default();
     link.header.index = tap;
     link.header.flags = LinkFlags::Up | LinkFlags::Noarp;
     link.header.change_mask = link.header.flags;
-    link.attributes =
-        vec![LinkAttribute::Address(network.mac.into()), LinkAttribute::Mtu(network.mtu)];
+    link.attributes = vec![
+        LinkAttribute::Address(interface.network.mac.into()),
+        LinkAttribute::Mtu(interface.mtu),
+    ];
     Message::SetLink(link)
 }
 
