@@ -1,0 +1,81 @@
+//! Pod manifests.
+
+use serde_json::{Value, json};
+
+pub const BUSYBOX: &str = "lab.test/busybox:latest";
+pub const PYTHON: &str = "lab.test/python:latest";
+
+/// A tiffin pod with one container, `main`, that never restarts.
+#[derive(Clone, Debug)]
+pub struct Spec(pub Value);
+
+pub fn container(name: &str, image: &str, command: &[&str]) -> Value {
+    json!({"name": name, "image": image, "imagePullPolicy": "Never", "command": command})
+}
+
+impl Spec {
+    pub fn new(name: &str, image: &str, command: &[&str]) -> Self {
+        Self(json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name},
+            "spec": {
+                "runtimeClassName": "tiffin",
+                "restartPolicy": "Never",
+                "terminationGracePeriodSeconds": 1,
+                "automountServiceAccountToken": false,
+                "enableServiceLinks": false,
+                "containers": [container("main", image, command)],
+            },
+        }))
+    }
+
+    pub fn shell(name: &str, script: &str) -> Self {
+        Self::new(name, BUSYBOX, &["sh", "-c", script])
+    }
+
+    pub fn python(name: &str, program: &str) -> Self {
+        Self::new(name, PYTHON, &["python3", "-u", "-c", program])
+    }
+
+    /// A pod that only waits, and ends as soon as it is told to.
+    pub fn idle(name: &str) -> Self {
+        Self::shell(name, "trap exit TERM; sleep 86400 & wait")
+    }
+
+    pub fn name(&self) -> &str {
+        self.0["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    /// The same containers under another name, with no annotation but `fork-from`.
+    pub fn fork(&self, name: &str) -> Self {
+        let mut clone = self.clone();
+        clone.0["metadata"] = json!({"name": name});
+        clone.annotate("tiffin.dev/fork-from", self.name())
+    }
+
+    pub fn annotate(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["annotations"][key] = value.into();
+        self
+    }
+
+    /// Sets a field of the pod's spec.
+    pub fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.0["spec"][field] = value.into();
+        self
+    }
+
+    /// Sets a field of the main container.
+    pub fn with_main(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.0["spec"]["containers"][0][field] = value.into();
+        self
+    }
+
+    pub fn memory_limit(self, limit: &str) -> Self {
+        self.with_main("resources", json!({"limits": {"memory": limit}}))
+    }
+
+    pub fn under_runc(self) -> Self {
+        self.with("runtimeClassName", Value::Null)
+    }
+}

@@ -1,0 +1,11 @@
+//! tiffin through a user's doors, on the lab's cluster. `hack/test` runs these.
+
+mod canary;
+mod daemon;
+mod egress;
+mod failures;
+mod families;
+mod fork;
+mod pods;
+mod refusals;
+mod subject;
