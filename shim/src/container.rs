@@ -1,0 +1,229 @@
+//! One container in the guest: made anew, or inherited from the source of a fork.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::mem;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use containerd_shim::api::CreateTaskRequest;
+use containerd_shim::protos::cgroups_v2::metrics::Metrics;
+use containerd_shim::protos::events::task::TaskOOM;
+use oci_spec::runtime::{LinuxResources, Spec};
+use tiffin_proto::guest::{self, PidNamespace};
+use tiffin_proto::shim::Record;
+
+use crate::mirror::{self, Watched};
+use crate::pod::{Pod, briefly, in_time};
+use crate::process::{Process, lock};
+use crate::roster::Plan;
+use crate::volumes::{Owner, TerminationLog, Volumes};
+use crate::{metrics, node, rootfs, spec};
+
+/// The most variables that an event names.
+const NAMED_VARIABLES: usize = 20;
+
+pub struct Container {
+    pub name: String,
+    task_id: String,
+    plan: Plan,
+    /// Until the start.
+    duties: Mutex<Duties>,
+}
+
+/// What the shim does for a container while it runs, and when it ends.
+#[derive(Default)]
+struct Duties {
+    watched: Vec<Watched>,
+    termination_log: Option<TerminationLog>,
+}
+
+impl Container {
+    pub async fn create(pod: &Pod, request: &CreateTaskRequest) -> Result<Self> {
+        let mut spec = spec::load(Path::new(&request.bundle))?;
+        let record = describe(pod, &spec)?;
+        let name = record.observed.name.clone();
+        let plan = pod.roster().plan(&record)?;
+        let made = |duties| Self {
+            name: name.clone(),
+            task_id: request.id.clone(),
+            plan,
+            duties: Mutex::new(duties),
+        };
+        if plan == Plan::Succeed {
+            return Ok(made(Duties::default()));
+        }
+
+        spec::check(&spec)?;
+        let owner = Owner {
+            pod_uid: &pod.sandbox.pod.uid,
+            sandbox_id: &pod.sandbox.id,
+            container_id: &request.id,
+        };
+        let Volumes { mounts, watched, termination_log } =
+            Volumes::new(&spec::take_binds(&mut spec), &owner)?;
+        let container = guest::Container {
+            name: name.clone(),
+            pid_namespace: pid_namespace(pod, &spec)?,
+            spec,
+            mounts,
+        };
+        if plan == Plan::Adopt {
+            let _no_freeze = pod.gate.read().await;
+            in_time(pod.vm.agent().adopt(container)).await?;
+            warn_of_env_changes(pod, &record);
+        } else {
+            let layers = node::layers(rootfs::layer_directories(&request.rootfs)?).await?;
+            let _no_freeze = pod.gate.read().await;
+            let layers = pod.vm.attach(layers).await?;
+            if let Err(error) = in_time(pod.vm.agent().create(container, layers)).await {
+                // A slow guest may still carry it out, and the name has to be free for the next attempt.
+                let _ = briefly(pod.vm.agent().delete(&name)).await;
+                return Err(error);
+            }
+            pod.roster().created(record);
+        }
+        Ok(made(Duties { watched, termination_log }))
+    }
+
+    pub async fn start(&self, pod: &Arc<Pod>, process: &Arc<Process>) -> Result<()> {
+        if self.plan == Plan::Succeed {
+            process.start(async { Ok(()) }).await?;
+            pod.roster().started(&self.name);
+            pod.roster().exited(&self.name, true);
+            process.exit(0);
+            return Ok(());
+        }
+        let _no_freeze = pod.gate.read().await;
+        let guest =
+            process.start(in_time(pod.vm.agent().start(&self.name, process.has_stdin()))).await?;
+        pod.roster().started(&self.name);
+
+        let copy = process.attach(guest);
+        let Duties { watched, termination_log } = mem::take(&mut *lock(&self.duties));
+        let (pod, process, name, container_id) =
+            (pod.clone(), process.clone(), self.name.clone(), self.task_id.clone());
+        tokio::spawn(async move {
+            let exit = tokio::select! {
+                exit = copy => exit,
+                () = process.hung() => Err(anyhow::anyhow!("the guest did not kill container {name:?}")),
+                never = mirror::follow(watched, pod.vm.agent(), &name) => match never {},
+            };
+            let exit = match exit {
+                Ok(exit) => exit,
+                Err(error) => return pod.abandon(error).await,
+            };
+            pod.roster().exited(&name, exit.code == 0);
+            if let Err(error) = flush(&pod, &name, termination_log).await {
+                log::warn!("lost the termination message of container {name:?}: {error:#}");
+            }
+            if exit.oom_killed {
+                // containerd has to know the reason by the time that it sees the exit.
+                pod.events.publish(TaskOOM { container_id, ..Default::default() });
+                pod.events.flush().await;
+            }
+            process.exit(exit.code.into());
+        });
+        Ok(())
+    }
+
+    pub async fn kill(
+        &self,
+        pod: &Arc<Pod>,
+        process: &Process,
+        signal: u32,
+        all: bool,
+    ) -> Result<()> {
+        if process.signal(signal).await? {
+            pod.roster().signalled(&self.name);
+            if all {
+                let (agent, name) = (pod.vm.agent().clone(), self.name.clone());
+                tokio::spawn(async move { briefly(agent.kill(&name, signal as i32, true)).await });
+            }
+        }
+        Ok(())
+    }
+
+    /// A guest that is slow or gone does not hold this up. It works in order, so the name is free by the next create.
+    pub async fn delete(&self, pod: &Pod) {
+        let _no_freeze = pod.gate.read().await;
+        if pod.roster().is_inherited(&self.name) {
+            return;
+        }
+        pod.roster().exited(&self.name, false);
+        if self.plan != Plan::Succeed
+            && !pod.is_stopping()
+            && let Err(error) = briefly(pod.vm.agent().delete(&self.name)).await
+        {
+            log::warn!("cannot delete container {:?} in the guest: {error:#}", self.name);
+        }
+    }
+
+    pub async fn metrics(&self, pod: &Pod) -> Result<Metrics> {
+        let files = match self.plan {
+            Plan::Succeed => Default::default(),
+            _ => briefly(pod.vm.agent().read_cgroup(&self.name, metrics::FILES)).await?,
+        };
+        Ok(metrics::parse(&files))
+    }
+
+    pub async fn resize(&self, pod: &Pod, resources: LinuxResources) -> Result<()> {
+        spec::check_resize(&resources, pod.vm.size())?;
+        in_time(pod.vm.agent().set_resources(&self.name, resources)).await
+    }
+}
+
+fn describe(pod: &Pod, spec: &Spec) -> Result<Record> {
+    let process = spec.process().as_ref().context("the container has no process")?;
+    let [args, env] =
+        [process.args(), process.env()].map(|list| list.as_deref().unwrap_or_default());
+    Ok(pod.roster().record(
+        spec::annotation(spec, "container-name")?,
+        spec::annotation(spec, "image-name")?,
+        args,
+        env,
+    ))
+}
+
+fn pid_namespace(pod: &Pod, spec: &Spec) -> Result<PidNamespace> {
+    let Some(pid) = spec::joined_pid(spec)? else { return Ok(PidNamespace::Own) };
+    let tasks = pod.tasks();
+    let task = tasks
+        .values()
+        .find(|task| task.first.pid == pid)
+        .context("the target container is not running")?;
+    Ok(task
+        .container
+        .as_ref()
+        .map_or(PidNamespace::Pod, |target| PidNamespace::Container(target.name.clone())))
+}
+
+fn warn_of_env_changes(pod: &Pod, record: &Record) {
+    let mut names = pod.roster().env_changes(record);
+    if names.len() > NAMED_VARIABLES {
+        let more = names.split_off(NAMED_VARIABLES).len();
+        names.push(format!("and {more} more"));
+    }
+    if !names.is_empty() {
+        let (container, names) = (&record.observed.name, names.join(", "));
+        let message = format!(
+            "the running processes of container {container:?} keep the source's environment, which differs in {names}; \
+             only new commands get this pod's"
+        );
+        node::warn(pod.sandbox.pod.clone(), "EnvironmentDiffers", message);
+    }
+}
+
+/// The kubelet reads the termination log on the host, as soon as it learns of the exit.
+async fn flush(pod: &Pod, container: &str, log: Option<TerminationLog>) -> Result<()> {
+    let Some(TerminationLog { host, guest }) = log else { return Ok(()) };
+    let message = briefly(pod.vm.agent().read_mirror(container, &guest)).await?;
+    let mut file = OpenOptions::new()
+        .write(true)
+        .truncate(true)
+        .custom_flags(nix::libc::O_NOFOLLOW)
+        .open(host)?;
+    Ok(file.write_all(&message)?)
+}

@@ -1,0 +1,98 @@
+//! Calls to the node's daemon. Only starting a pod or a container needs it.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use tiffin_proto::channel::{Channel, Reply};
+use tiffin_proto::node::{Admission, Layer, Pod, PodRef, Request, Rights, SOCKET};
+use tokio::time::{Instant, sleep, timeout};
+
+/// How long the daemon may take to come back from a restart.
+const RESTART: Duration = Duration::from_secs(10);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+const WATCH_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// A call may have to boot a template or convert a large layer.
+const DEADLINE: Duration = Duration::from_secs(600);
+
+pub async fn admit(pod: Pod) -> Result<Admission> {
+    call(Request::Admit(pod)).await
+}
+
+pub async fn started(pod: PodRef) -> Result<()> {
+    call(Request::Started { pod }).await
+}
+
+pub async fn layers(directories: Vec<PathBuf>) -> Result<Vec<Layer>> {
+    call(Request::Layers(directories)).await
+}
+
+/// Gives each change of a pod's rights. While the daemon is away, there is none.
+pub struct RightsWatch {
+    pod: PodRef,
+    channel: Option<Channel>,
+}
+
+impl RightsWatch {
+    pub fn new(pod: PodRef) -> Self {
+        Self { pod, channel: None }
+    }
+
+    pub async fn next(&mut self) -> Rights {
+        loop {
+            match self.receive().await {
+                Ok(rights) => return rights,
+                Err(error) => log::debug!("cannot watch the pod's rights: {error:#}"),
+            }
+            sleep(WATCH_AGAIN_AFTER).await;
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Rights> {
+        let channel = match self.channel.take() {
+            Some(channel) => channel,
+            None => ask(&Request::Watch { pod: self.pod.clone() }).await?,
+        };
+        let rights = channel.receive::<Reply<Rights>>().await?.map_err(anyhow::Error::msg)?;
+        self.channel = Some(channel);
+        Ok(rights)
+    }
+}
+
+/// Puts an event on the pod, without holding up the caller.
+pub fn warn(pod: PodRef, reason: &str, message: String) {
+    log::warn!("pod {}/{}: {message}", pod.namespace, pod.name);
+    let request = Request::Warn { pod, reason: reason.into(), message };
+    tokio::spawn(async {
+        call::<()>(request).await.inspect_err(|error| log::warn!("lost an event: {error:#}"))
+    });
+}
+
+async fn ask(request: &Request) -> io::Result<Channel> {
+    let channel = Channel::connect(Path::new(SOCKET))?;
+    channel.send(request).await?;
+    Ok(channel)
+}
+
+/// Every request may be repeated, so one that a restart cut off is sent again.
+async fn call<T: DeserializeOwned>(request: Request) -> Result<T> {
+    let mut give_up = None;
+    loop {
+        let exchange = async { ask(&request).await?.receive::<Reply<T>>().await };
+        match timeout(DEADLINE, exchange).await.context("tiffin-node does not answer")? {
+            Ok(reply) => return reply.map_err(anyhow::Error::msg),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                return Err(error).context("tiffin-node's answer");
+            }
+            Err(_) if Instant::now() < *give_up.get_or_insert(Instant::now() + RESTART) => {
+                sleep(RETRY_AFTER).await
+            }
+            Err(error) => {
+                return Err(error)
+                    .context(format!("tiffin-node is not running on this node ({SOCKET})"));
+            }
+        }
+    }
+}

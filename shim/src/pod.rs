@@ -1,0 +1,223 @@
+//! A pod's VM, from its thaw to its end.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::fs::File;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, anyhow};
+use futures::future::{join_all, try_join_all};
+use oci_spec::runtime::Spec;
+use tiffin_egress::{Link, Policy};
+use tiffin_proto::channel::Listener;
+use tiffin_proto::guest::Identity;
+use tiffin_proto::node::{Admission, Declared, Origin};
+use tiffin_proto::shim::{Inheritance, Request};
+use tiffin_vm::{Cgroup, Frozen, Home, Install, Vm, console_tail};
+use tokio::sync::RwLock;
+use tokio::time::timeout;
+
+use crate::cgroup::MemoryLimit;
+use crate::events::Events;
+use crate::node::RightsWatch;
+use crate::process::{KILLED, LOST, lock};
+use crate::roster::Roster;
+use crate::sandbox::{self, Sandbox};
+use crate::task::Task;
+use crate::{fork, node};
+
+/// For work in the guest that a caller needs.
+const DEADLINE: Duration = Duration::from_secs(60);
+/// For work in the guest that a caller can do without.
+const BRIEF_DEADLINE: Duration = Duration::from_secs(5);
+
+pub struct Pod {
+    pub sandbox: Arc<Sandbox>,
+    pub vm: Vm,
+    pub events: Events,
+    pub forkable: bool,
+    pub memory_limit: Option<MemoryLimit>,
+    /// Shared by whatever changes the guest's containers, and held alone by a freeze.
+    pub gate: RwLock<()>,
+    stopping: AtomicBool,
+    roster: Mutex<Roster>,
+    tasks: Mutex<HashMap<String, Arc<Task>>>,
+}
+
+impl Pod {
+    /// When this returns, the guest has the pod's identity and rules, and other pods can fork it.
+    pub async fn start(sandbox: Arc<Sandbox>, spec: &Spec, events: Events) -> Result<Arc<Self>> {
+        let netns = sandbox::network_namespace(spec)?;
+        let console = sandbox.directory.create().context("cannot make the pod's directory")?;
+        let cgroup = Cgroup::create(&sandbox.leaf)?;
+        let annotations = spec.annotations().clone().into_iter().flatten().collect();
+        let prepare = async {
+            let Admission { origin, unrestricted, forkable, containers } =
+                node::admit(tiffin_proto::node::Pod { pod: sandbox.pod.clone(), annotations })
+                    .await?;
+            let (frozen, inheritance) = obtain(&sandbox, origin, &containers, &cgroup).await?;
+            Ok((frozen, inheritance, containers, unrestricted, forkable))
+        };
+        let ((frozen, inheritance, declared, unrestricted, forkable), link) =
+            tokio::try_join!(biased; prepare, Link::open(netns))?;
+
+        let pod_cgroup = sandbox.leaf.parent().unwrap_or(&sandbox.leaf);
+        let memory_limit = MemoryLimit::fit(pod_cgroup, &sandbox.pod.uid, frozen.size().memory)?;
+        let identity = Identity {
+            hostname: spec.hostname().clone().unwrap_or_default(),
+            network: Some(link.network()),
+        };
+        let home = Home {
+            identity,
+            tap: Some(link.tap()),
+            console: console.try_clone()?,
+            cgroup: Some(cgroup),
+        };
+        let (inherited, strays) =
+            inheritance.map(|inheritance| (inheritance.containers, inheritance.strays)).unzip();
+        let thaw = async {
+            let vm = frozen.thaw(home).await.context("the VM did not start")?;
+            in_time(settle(&vm, spec, &strays.unwrap_or_default())).await?;
+            Ok(vm)
+        };
+        let (vm, ()) = tokio::try_join!(biased; thaw, link.connect(policy(unrestricted)))?;
+
+        let listener =
+            Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
+        sandbox.directory.claim_name().context("cannot listen for forks")?;
+        node::started(sandbox.pod.clone()).await?;
+        let rights = declared.is_some().then(|| RightsWatch::new(sandbox.pod.clone()));
+        let pod = Arc::new(Self {
+            sandbox,
+            vm,
+            events,
+            forkable,
+            memory_limit,
+            gate: RwLock::default(),
+            stopping: AtomicBool::default(),
+            roster: Mutex::new(Roster::new(declared, inherited)),
+            tasks: Mutex::default(),
+        });
+        tokio::spawn(pod.clone().run(listener, link, rights, console));
+        Ok(pod)
+    }
+
+    pub fn roster(&self) -> MutexGuard<'_, Roster> {
+        lock(&self.roster)
+    }
+
+    pub fn tasks(&self) -> MutexGuard<'_, HashMap<String, Arc<Task>>> {
+        lock(&self.tasks)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
+
+    /// Ends the VM on containerd's order.
+    pub async fn stop(&self) {
+        self.stopping.store(true, Ordering::Relaxed);
+        self.vm.kill().await;
+    }
+
+    /// Ends a VM that is out of control.
+    pub async fn abandon(&self, reason: Error) {
+        if !self.is_stopping() {
+            log::warn!("ending the VM: {reason:#}");
+        }
+        self.vm.kill().await;
+    }
+
+    /// Serves forks and follows the pod's rights for as long as the VM lives, and then ends every task, the sandbox last.
+    async fn run(
+        self: Arc<Self>,
+        listener: Listener,
+        link: Link,
+        rights: Option<RightsWatch>,
+        console: File,
+    ) {
+        tokio::select! {
+            () = self.vm.exited() => {}
+            () = fork::serve(&self, listener) => {}
+            Err(error) = enforce(link, rights) => self.abandon(error).await,
+        }
+        let ordered = self.stopping.swap(true, Ordering::Relaxed);
+        if !ordered {
+            let message =
+                format!("the pod's VM died; its console ends with {}", console_tail(&console));
+            node::warn(self.sandbox.pod.clone(), "VMDied", message);
+        }
+        let (sandbox, containers): (Vec<_>, Vec<_>) =
+            self.tasks().values().cloned().partition(|task| task.container.is_none());
+        let processes: Vec<_> = containers.iter().flat_map(|task| task.processes()).collect();
+        // Output and exits that the guest had sent still count.
+        processes.iter().for_each(|process| process.stop_waiting_for_reader());
+        let _ =
+            timeout(BRIEF_DEADLINE, join_all(processes.iter().map(|process| process.detached())))
+                .await;
+        for process in processes.iter().chain(sandbox.iter().map(|task| &task.first)) {
+            process.exit(if ordered { KILLED } else { LOST });
+        }
+    }
+}
+
+fn policy(unrestricted: bool) -> Policy {
+    if unrestricted { Policy::Unrestricted } else { Policy::Deny }
+}
+
+/// Fails only if a right cannot be taken away, which the VM must not survive.
+async fn enforce(link: Link, watch: Option<RightsWatch>) -> Result<Infallible> {
+    let Some(mut watch) = watch else { return std::future::pending().await };
+    loop {
+        let policy = policy(watch.next().await.unrestricted);
+        match link.connect(policy).await {
+            Err(error) if policy == Policy::Unrestricted => {
+                log::error!("cannot grant a right: {error:#}")
+            }
+            other => other?,
+        }
+    }
+}
+
+async fn obtain(
+    sandbox: &Sandbox,
+    origin: Origin,
+    containers: &Option<Vec<Declared>>,
+    cgroup: &Cgroup,
+) -> Result<(Frozen, Option<Inheritance>)> {
+    match origin {
+        Origin::Template(template) => {
+            Ok((Frozen::load(&Install::beside_current_exe()?, template, Some(cgroup)).await?, None))
+        }
+        Origin::Fork { name, uid } => {
+            let request = Request::Fork { uid, containers: containers.clone() };
+            let (frozen, inheritance) =
+                fork::request(&sandbox.pod.namespace, &name, request).await?;
+            Ok((frozen, Some(inheritance)))
+        }
+    }
+}
+
+/// Sets the pod's sysctls and removes the containers that it has not declared, in one round trip.
+async fn settle(vm: &Vm, spec: &Spec, strays: &[String]) -> Result<()> {
+    let sysctls: BTreeMap<_, _> =
+        spec.linux().iter().flat_map(|linux| linux.sysctl().clone()).flatten().collect();
+    let removed = try_join_all(strays.iter().map(|name| vm.agent().delete(name)));
+    tokio::try_join!(biased; vm.agent().set_sysctls(sysctls), removed).map(drop)
+}
+
+pub async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    within(DEADLINE, call).await
+}
+
+pub async fn briefly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    within(BRIEF_DEADLINE, call).await
+}
+
+async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(deadline, call)
+        .await
+        .map_err(|_| anyhow!("the guest did not answer within {deadline:?}"))?
+}

@@ -1,0 +1,325 @@
+//! A pod's containers by name: whether they can be forked, and what a clone does with each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+use tiffin_proto::node::Declared;
+use tiffin_proto::shim::{Inheritance, Record};
+
+use crate::error::Error;
+
+/// ```text
+/// Inherited ─┬─> Running ─┬─> Stopping ─┬─> Exited ──> Created (a restart)
+/// Created ───┘            └─────────────┘
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Life {
+    /// Stays so until it is released, so that the retry of a failed start is never a cold one.
+    Inherited,
+    Created,
+    Running,
+    Stopping,
+    Exited,
+}
+
+/// What a new task stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plan {
+    Create,
+    /// The container is in the guest already.
+    Adopt,
+    /// An init container that had finished in the source.
+    Succeed,
+}
+
+pub struct Roster {
+    declared: Option<Vec<Declared>>,
+    is_clone: bool,
+    members: BTreeMap<String, (Record, Life)>,
+}
+
+impl Roster {
+    pub fn new(declared: Option<Vec<Declared>>, inherited: Option<Vec<Record>>) -> Self {
+        let is_clone = inherited.is_some();
+        let member = |record: Record| (record.observed.name.clone(), (record, Life::Inherited));
+        Self { declared, is_clone, members: inherited.into_iter().flatten().map(member).collect() }
+    }
+
+    /// Describes a container that containerd asks for.
+    pub fn record(&self, name: &str, image: &str, args: &[String], env: &[String]) -> Record {
+        let command = format!("{:x}", digest(&args.join("\0")));
+        let variables = env.iter().map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        Record {
+            declared: self
+                .declared
+                .iter()
+                .flatten()
+                .find(|declared| declared.name == name)
+                .cloned(),
+            observed: Declared {
+                name: name.into(),
+                image: image.into(),
+                command,
+                runs_once: false,
+            },
+            env: variables.map(|(name, value)| (name.into(), digest(value))).collect(),
+            finished: false,
+        }
+    }
+
+    pub fn plan(&self, wanted: &Record) -> Result<Plan> {
+        let name = &wanted.observed.name;
+        match self.members.get(name) {
+            Some((record, Life::Inherited)) => {
+                // Where both pods are in the API, the source has compared their specs.
+                if record.declared.is_none() || wanted.declared.is_none() {
+                    compare(&record.observed, &wanted.observed)?;
+                }
+                Ok(if record.finished { Plan::Succeed } else { Plan::Adopt })
+            }
+            None if self.is_clone && self.declared.is_none() => {
+                bail!("the source has no container {name:?}")
+            }
+            None | Some((_, Life::Exited)) => Ok(Plan::Create),
+            Some(_) => bail!(Error::Exists(format!("container {name:?}"))),
+        }
+    }
+
+    /// The variables that an inherited container's processes have otherwise than `wanted` says.
+    pub fn env_changes(&self, wanted: &Record) -> Vec<String> {
+        let Some((record, _)) = self.members.get(&wanted.observed.name) else { return Vec::new() };
+        let names: BTreeSet<_> = record.env.keys().chain(wanted.env.keys()).collect();
+        let differs =
+            |name: &&String| *name != "HOSTNAME" && record.env.get(*name) != wanted.env.get(*name);
+        names.into_iter().filter(differs).cloned().collect()
+    }
+
+    pub fn created(&mut self, record: Record) {
+        self.members.insert(record.observed.name.clone(), (record, Life::Created));
+    }
+
+    pub fn started(&mut self, name: &str) {
+        self.advance(name, &[Life::Inherited, Life::Created], Life::Running);
+    }
+
+    pub fn signalled(&mut self, name: &str) {
+        self.advance(name, &[Life::Running], Life::Stopping);
+    }
+
+    pub fn exited(&mut self, name: &str, succeeded: bool) {
+        if let Some(record) =
+            self.advance(name, &[Life::Created, Life::Running, Life::Stopping], Life::Exited)
+        {
+            record.finished |=
+                succeeded && record.declared.as_ref().is_some_and(|declared| declared.runs_once);
+        }
+    }
+
+    pub fn is_inherited(&self, name: &str) -> bool {
+        matches!(self.members.get(name), Some((_, Life::Inherited)))
+    }
+
+    fn advance(&mut self, name: &str, from: &[Life], to: Life) -> Option<&mut Record> {
+        let (record, life) = self.members.get_mut(name).filter(|(_, life)| from.contains(life))?;
+        *life = to;
+        Some(record)
+    }
+
+    /// What a clone with these containers would inherit now, or why there can be none.
+    pub fn bequeath(&self, wanted: Option<&[Declared]>) -> Result<Inheritance> {
+        let names: Vec<_> = match &self.declared {
+            Some(declared) => declared.iter().map(|declared| &declared.name).collect(),
+            None => self.members.keys().collect(),
+        };
+        if let Some(wanted) = wanted {
+            self.match_clone(&names, wanted)?;
+        }
+        let containers = names.iter().map(|&name| match self.members.get(name) {
+            Some((record, Life::Running)) => Ok(record.clone()),
+            Some((record, Life::Exited)) if record.finished => Ok(record.clone()),
+            Some((_, Life::Stopping)) => bail!("its container {name:?} is stopping"),
+            Some((_, Life::Exited)) => bail!("its container {name:?} is not running any more"),
+            Some((_, Life::Inherited | Life::Created)) | None => {
+                bail!("its container {name:?} is not running yet")
+            }
+        });
+        let strays = self.members.keys().filter(|name| !names.contains(name)).cloned().collect();
+        Ok(Inheritance { containers: containers.collect::<Result<_>>()?, strays })
+    }
+
+    fn match_clone(&self, names: &[&String], wanted: &[Declared]) -> Result<()> {
+        if let Some(extra) = wanted.iter().find(|wanted| !names.contains(&&wanted.name)) {
+            bail!("the source has no container {:?}; its containers are {names:?}", extra.name);
+        }
+        for &name in names {
+            let clone = wanted.iter().find(|wanted| wanted.name == *name);
+            let clone = clone
+                .with_context(|| format!("the clone lacks the source's container {name:?}"))?;
+            if let Some(source) = self.declared.iter().flatten().find(|source| source.name == *name)
+            {
+                compare(source, clone)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn compare(source: &Declared, clone: &Declared) -> Result<()> {
+    let Declared { name, image, command, runs_once } = clone;
+    ensure!(
+        *image == source.image,
+        "container {name:?} has the image {image:?}, but {:?} in the source",
+        source.image
+    );
+    ensure!(
+        *command == source.command,
+        "container {name:?} has another command or other args than in the source"
+    );
+    ensure!(
+        *runs_once == source.runs_once,
+        "container {name:?} is an init container in only one of the two pods"
+    );
+    Ok(())
+}
+
+fn digest(text: &str) -> u64 {
+    Sha256::digest(text)[..8].iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn declared(name: &str) -> Declared {
+        Declared {
+            name: name.into(),
+            image: "python".into(),
+            command: "1f".into(),
+            runs_once: name == "init",
+        }
+    }
+
+    fn spec() -> Vec<Declared> {
+        vec![declared("init"), declared("main")]
+    }
+
+    fn record(roster: &Roster, name: &str) -> Record {
+        roster.record(
+            name,
+            "python",
+            &["serve".into()],
+            &["A=1".into(), "B=2".into(), "HOSTNAME=source".into()],
+        )
+    }
+
+    fn run(roster: &mut Roster, name: &str) -> Plan {
+        let record = record(roster, name);
+        let plan = roster.plan(&record).unwrap();
+        if plan == Plan::Create {
+            roster.created(record);
+        }
+        roster.started(name);
+        if name == "init" {
+            roster.exited(name, true);
+        }
+        plan
+    }
+
+    fn source() -> Roster {
+        let mut roster = Roster::new(Some(spec()), None);
+        assert_eq!(["init", "main"].map(|name| run(&mut roster, name)), [Plan::Create; 2]);
+        roster
+    }
+
+    fn clone_of(source: &Roster, spec: Option<Vec<Declared>>) -> Roster {
+        let inheritance = source.bequeath(spec.as_deref()).unwrap();
+        Roster::new(spec, Some(inheritance.containers))
+    }
+
+    fn refusal(roster: &Roster, wanted: &[Declared]) -> String {
+        roster.bequeath(Some(wanted)).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn every_generation_inherits_and_a_restart_is_ordinary() {
+        let mut pod = source();
+        for _ in 0..3 {
+            pod = clone_of(&pod, Some(spec()));
+            assert!(refusal(&pod, &spec()).contains("not running yet"));
+            assert_eq!(
+                ["init", "main"].map(|name| run(&mut pod, name)),
+                [Plan::Succeed, Plan::Adopt]
+            );
+        }
+        pod.exited("main", false);
+        assert_eq!(run(&mut pod, "main"), Plan::Create);
+    }
+
+    #[test]
+    fn a_failed_start_does_not_lose_the_inheritance() {
+        let mut clone = clone_of(&source(), Some(spec()));
+        clone.exited("main", false);
+        assert_eq!(run(&mut clone, "main"), Plan::Adopt);
+    }
+
+    #[test]
+    fn a_mismatch_is_refused_by_name() {
+        let with_main = |main| refusal(&source(), &[declared("init"), main]);
+        assert!(
+            with_main(Declared { image: "ruby".into(), ..declared("main") })
+                .contains("image \"ruby\"")
+        );
+        assert!(
+            with_main(Declared { command: "2e".into(), ..declared("main") })
+                .contains("another command")
+        );
+        assert!(
+            with_main(Declared { runs_once: true, ..declared("main") }).contains("init container")
+        );
+        assert!(with_main(declared("other")).contains("no container \"other\""));
+        assert!(
+            refusal(&source(), &[declared("main")])
+                .contains("lacks the source's container \"init\"")
+        );
+    }
+
+    #[test]
+    fn only_running_containers_are_forked() {
+        let mut source = source();
+        source.signalled("main");
+        assert!(refusal(&source, &spec()).contains("\"main\" is stopping"));
+        source.exited("main", true);
+        assert!(refusal(&source, &spec()).contains("\"main\" is not running any more"));
+    }
+
+    #[test]
+    fn an_ephemeral_container_is_not_inherited() {
+        let mut source = source();
+        run(&mut source, "debugger");
+        let inheritance = source.bequeath(Some(&spec())).unwrap();
+        assert_eq!(
+            (inheritance.containers.len(), inheritance.strays),
+            (2, vec!["debugger".into()])
+        );
+    }
+
+    #[test]
+    fn a_clone_outside_the_api_is_compared_container_by_container() {
+        let clone = clone_of(&source(), None);
+        assert_eq!(clone.plan(&record(&clone, "main")).unwrap(), Plan::Adopt);
+        let refusal = |record| clone.plan(&record).unwrap_err().to_string();
+        assert!(
+            refusal(clone.record("main", "python", &["other".into()], &[]))
+                .contains("another command")
+        );
+        assert!(refusal(record(&clone, "other")).contains("no container \"other\""));
+    }
+
+    #[test]
+    fn changed_variables_are_named() {
+        let clone = clone_of(&source(), Some(spec()));
+        let env = ["A=1", "B=3", "C=", "HOSTNAME=clone"].map(String::from);
+        assert_eq!(clone.env_changes(&clone.record("main", "python", &[], &env)), ["B", "C"]);
+    }
+}

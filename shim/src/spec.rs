@@ -1,0 +1,158 @@
+//! Reads containerd's runtime specs, and turns a container's into one for the guest.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::{LinuxNamespace, LinuxNamespaceType, LinuxResources, Mount, Spec};
+use tiffin_proto::monitor::Size;
+
+use crate::error::unsupported;
+
+/// The VM stands in for these.
+const DEFAULT_APPARMOR_PROFILES: [&str; 3] = ["", "unconfined", "cri-containerd.apparmor.d"];
+
+pub fn load(bundle: &Path) -> Result<Spec> {
+    let path = bundle.join("config.json");
+    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// One of the annotations that containerd's CRI plugin writes.
+pub fn annotation<'a>(spec: &'a Spec, name: &str) -> Result<&'a str> {
+    let key = format!("io.kubernetes.cri.{name}");
+    let value = spec.annotations().as_ref().and_then(|annotations| annotations.get(&key));
+    value
+        .map(String::as_str)
+        .ok_or_else(|| unsupported(format!("tasks from outside the CRI: {key} is missing")))
+}
+
+pub fn namespace(spec: &Spec, kind: LinuxNamespaceType) -> Option<&LinuxNamespace> {
+    spec.linux().as_ref()?.namespaces().as_ref()?.iter().find(|namespace| namespace.typ() == kind)
+}
+
+/// The task whose process namespace the container joins. containerd names it as `/proc/<pid>/ns/pid`.
+pub fn joined_pid(spec: &Spec) -> Result<Option<u32>> {
+    let namespace =
+        namespace(spec, LinuxNamespaceType::Pid).ok_or_else(|| unsupported("hostPID"))?;
+    let Some(path) = namespace.path().as_ref().filter(|path| !path.as_os_str().is_empty()) else {
+        return Ok(None);
+    };
+    let pid = path.iter().nth(2).and_then(|pid| pid.to_str()?.parse().ok());
+    pid.map(Some).with_context(|| format!("{} is not a task's process namespace", path.display()))
+}
+
+/// Leaves what the guest can carry out, and gives the bind mounts, whose sources are on the host.
+pub fn take_binds(spec: &mut Spec) -> Vec<Mount> {
+    let is_bind = |mount: &Mount| {
+        mount.typ().as_deref() == Some("bind")
+            || has_option(mount, "bind")
+            || has_option(mount, "rbind")
+    };
+    let (binds, others) =
+        spec.mounts_mut().take().unwrap_or_default().into_iter().partition(is_bind);
+    spec.set_mounts(Some(others)).set_annotations(None);
+    binds
+}
+
+pub fn has_option(mount: &Mount, name: &str) -> bool {
+    mount.options().iter().flatten().any(|option| option == name)
+}
+
+/// Refuses what only the node's own kernel could give.
+pub fn check(spec: &Spec) -> Result<()> {
+    let linux = spec.linux().as_ref().context("the container is not for Linux")?;
+    if let Some(device) = linux.devices().iter().flatten().next() {
+        return Err(unsupported(format!(
+            "the node's devices, such as {}",
+            device.path().display()
+        )));
+    }
+    let mut huge_pages =
+        linux.resources().iter().flat_map(|resources| resources.hugepage_limits().iter().flatten());
+    if let Some(pages) = huge_pages.find(|pages| pages.limit() > 0) {
+        return Err(unsupported(format!("huge pages ({})", pages.page_size())));
+    }
+    let profile = spec.process().as_ref().and_then(|process| process.apparmor_profile().as_deref());
+    if let Some(profile) = profile.filter(|profile| !DEFAULT_APPARMOR_PROFILES.contains(profile)) {
+        return Err(unsupported(format!("the node's AppArmor profile {profile:?}")));
+    }
+    if spec.hooks().as_ref().is_some_and(|hooks| *hooks != Default::default()) {
+        return Err(unsupported("OCI hooks"));
+    }
+    Ok(())
+}
+
+/// A running VM keeps its size.
+pub fn check_resize(resources: &LinuxResources, size: Size) -> Result<()> {
+    let memory = resources.memory().as_ref().and_then(|memory| memory.limit()).unwrap_or(0);
+    if memory > size.memory as i64 {
+        return Err(unsupported(format!(
+            "raising a memory limit above the VM's {} MiB",
+            size.memory >> 20
+        )));
+    }
+    let cpus =
+        resources.cpu().as_ref().and_then(|cpu| Some(cpu.quota()? as f64 / cpu.period()? as f64));
+    if cpus.is_some_and(|cpus| cpus.is_finite() && cpus > size.vcpus.into()) {
+        return Err(unsupported(format!(
+            "raising a CPU limit above the VM's {} vCPUs",
+            size.vcpus
+        )));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn spec(linux: Value) -> Spec {
+        serde_json::from_value(json!({"ociVersion": "1.2.0", "linux": linux})).unwrap()
+    }
+
+    #[test]
+    fn the_joined_task_is_read_from_the_path() {
+        let joined = |namespace| joined_pid(&spec(json!({"namespaces": [namespace]})));
+        assert_eq!(joined(json!({"type": "pid"})).unwrap(), None);
+        assert_eq!(joined(json!({"type": "pid", "path": "/proc/42/ns/pid"})).unwrap(), Some(42));
+        assert!(joined(json!({"type": "pid", "path": "/run/other"})).is_err());
+        assert!(joined(json!({"type": "ipc"})).unwrap_err().to_string().contains("hostPID"));
+    }
+
+    #[test]
+    fn devices_and_huge_pages_are_refused_by_name() {
+        let pages = |limit| {
+            spec(json!({"resources": {"hugepageLimits": [{"pageSize": "2MB", "limit": limit}]}}))
+        };
+        check(&pages(0)).unwrap();
+        assert!(check(&pages(1)).unwrap_err().to_string().contains("huge pages"));
+        let device = spec(
+            json!({"devices": [{"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229}]}),
+        );
+        assert!(check(&device).unwrap_err().to_string().contains("/dev/fuse"));
+    }
+
+    #[test]
+    fn limits_change_only_within_the_vm() {
+        let resize = |json| {
+            check_resize(&serde_json::from_value(json).unwrap(), Size { vcpus: 2, memory: 1 << 30 })
+        };
+        resize(json!({"memory": {"limit": 1 << 29}, "cpu": {"quota": 200, "period": 100}}))
+            .unwrap();
+        assert!(
+            resize(json!({"memory": {"limit": 1u64 << 31}}))
+                .unwrap_err()
+                .to_string()
+                .contains("1024 MiB")
+        );
+        assert!(
+            resize(json!({"cpu": {"quota": 201, "period": 100}}))
+                .unwrap_err()
+                .to_string()
+                .contains("2 vCPUs")
+        );
+    }
+}
