@@ -1,0 +1,161 @@
+//! The event loop, and what each request means.
+
+use std::convert::Infallible;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
+use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use tiffin_proto::guest::{Answer, Frame, MAX_CHUNK, Request, VERSION};
+
+use crate::host::Host;
+use crate::identity::{self, Machine};
+use crate::pod::Pod;
+
+pub struct Agent {
+    machine: Machine,
+    pod: Pod,
+    child_exits: SignalFd,
+    host: Host,
+    buffer: Box<[u8]>,
+}
+
+/// What `poll` found.
+#[derive(Default)]
+struct Ready {
+    caller: bool,
+    host: bool,
+    child_exits: bool,
+    stdio: Vec<RawFd>,
+}
+
+impl Agent {
+    pub fn new() -> Result<Self> {
+        let signals = SigSet::from(Signal::SIGCHLD);
+        signals.thread_block()?;
+        Ok(Self {
+            machine: Machine::prepare()?,
+            pod: Pod::prepare()?,
+            child_exits: SignalFd::with_flags(
+                &signals,
+                SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
+            )?,
+            // Last, since the host takes a listening guest to be ready.
+            host: Host::listen()?,
+            buffer: vec![0; MAX_CHUNK].into(),
+        })
+    }
+
+    pub fn serve(mut self) -> Result<Infallible> {
+        loop {
+            let ready = self.wait()?;
+            if ready.child_exits {
+                self.child_exits.read_signal()?;
+                self.pod.reap();
+            }
+            self.pod.processes.pump(&ready.stdio, &mut self.buffer, &mut self.host);
+            let replaced = ready.caller && self.host.accept().is_ok();
+            if replaced {
+                self.pod.processes.detach_all();
+            }
+            if self.converse(ready.host || replaced).is_err() {
+                self.host.disconnect();
+                self.pod.processes.detach_all();
+            }
+        }
+    }
+
+    fn wait(&self) -> Result<Ready> {
+        let mut fds: Vec<_> = self.host.interests().collect();
+        let host_fds = fds.len();
+        // What the pipes hold at a freeze stays there, for the source alone to send.
+        if !self.pod.is_stopped() {
+            fds.push(PollFd::new(self.child_exits.as_fd(), PollFlags::POLLIN));
+            fds.extend(self.pod.processes.interests());
+        }
+        // No signal has a handler, so nothing interrupts this.
+        poll(&mut fds, PollTimeout::NONE)?;
+        let mut ready = Ready::default();
+        for (index, fd) in fds.iter().enumerate().filter(|(_, fd)| fd.any() != Some(false)) {
+            match index {
+                0 => ready.caller = true,
+                _ if index < host_fds => ready.host = true,
+                _ if index == host_fds => ready.child_exits = true,
+                _ => ready.stdio.push(fd.as_fd().as_raw_fd()),
+            }
+        }
+        Ok(ready)
+    }
+
+    /// Fails when the connection is over.
+    fn converse(&mut self, readable: bool) -> Result<()> {
+        if readable {
+            for Frame { id, body } in self.host.receive(&mut self.buffer)? {
+                let request = body.context("the guest's agent does not understand the request");
+                if let Some(result) =
+                    request.and_then(|request| self.handle(id, request)).transpose()
+                {
+                    self.host.answer(id, result);
+                }
+            }
+        }
+        if !self.pod.is_stopped() {
+            self.pod.processes.finish(&mut self.buffer, &mut self.host);
+        }
+        Ok(self.host.flush()?)
+    }
+
+    /// Gives no answer if there is none, or if a process will give it.
+    fn handle(&mut self, id: u64, request: Request) -> Result<Option<Answer>> {
+        let pod = &mut self.pod;
+        match request {
+            Request::Ping => return Ok(Some(Answer::Version(VERSION))),
+            Request::StopWorkload => pod.stop()?,
+            Request::ResumeWorkload => pod.resume()?,
+            Request::BecomePod { identity, entropy, now } => {
+                identity::set_clock(now)?;
+                pod.hold_containers()?;
+                self.machine.assume(identity, &entropy)?;
+                return Ok(Some(Answer::Version(VERSION)));
+            }
+            Request::SetClock(now) => identity::set_clock(now)?,
+            Request::SetSysctls(sysctls) => {
+                sysctls.iter().try_for_each(|(name, value)| identity::set_sysctl(name, value))?
+            }
+            Request::Create { container, layers } => pod.create(*container, &layers)?,
+            Request::Adopt(container) => pod.adopt(*container)?,
+            Request::Start { container, stdin } => {
+                return pod
+                    .start(id, &container, stdin, &mut self.buffer, &mut self.host)
+                    .map(|()| None);
+            }
+            Request::Exec { container, command, stdin } => {
+                return pod.exec(id, &container, command, stdin).map(|()| None);
+            }
+            Request::Kill { container, signal, all } => {
+                pod.container(&container)?.kill(signal, all)?
+            }
+            Request::Delete { container } => pod.delete(&container)?,
+            Request::SetResources { container, resources } => {
+                pod.container(&container)?.cgroup.limit(&resources)?
+            }
+            Request::ReadCgroup { container, files } => {
+                return Ok(Some(Answer::Files(pod.container(&container)?.cgroup.read_all(files))));
+            }
+            Request::UpdateMirror { container, destination, node } => {
+                pod.container(&container)?.volumes.update_mirror(&destination, &node)?
+            }
+            Request::ReadMirror { container, destination } => {
+                return Ok(Some(Answer::Bytes(
+                    pod.container(&container)?.volumes.read_mirror(&destination)?,
+                )));
+            }
+            Request::Control(control) => {
+                pod.processes.control(id, control);
+                return Ok(None);
+            }
+        }
+        Ok(Some(Answer::Nothing))
+    }
+}

@@ -1,0 +1,149 @@
+//! One container: its files, its cgroup and its first process.
+
+mod devices;
+mod enter;
+mod image;
+mod mirror;
+mod volumes;
+
+use std::os::fd::AsFd;
+use std::path::{Component, Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sched::{CloneFlags, setns};
+use nix::unistd::Pid;
+use tiffin_proto::guest::{self, Command, Exit, PidNamespace, oci};
+
+pub use self::devices::DeviceFilter;
+pub use self::image::Image;
+use self::image::Rootfs;
+use self::volumes::Volumes;
+use crate::cgroup::Cgroup;
+use crate::process::spawn::{Child, Place};
+use crate::process::{self, Process};
+
+/// Dropping it removes its files and its cgroup.
+pub struct Container {
+    name: String,
+    spec: oci::Spec,
+    pub pid_namespace: PidNamespace,
+    pub state: State,
+    pub cgroup: Cgroup,
+    pub volumes: Volumes,
+    rootfs: Rootfs,
+}
+
+pub enum State {
+    Created,
+    Running(Child),
+    Exited(Exit),
+}
+
+impl Container {
+    /// `lower` is the image, as overlayfs takes it.
+    pub fn create(
+        definition: guest::Container,
+        lower: &str,
+        pod: &Cgroup,
+        devices: &DeviceFilter,
+    ) -> Result<Self> {
+        let guest::Container { name, spec, mounts, pid_namespace } = definition;
+        check_name(&name)?;
+        let mut cgroup = pod.child(&name)?;
+        let resources = resources(&spec);
+        cgroup.limit(&resources)?;
+        devices.apply(&cgroup, &resources)?;
+        let rootfs = Rootfs::mount(&name, lower)?;
+        let volumes = Volumes::create(&name, &mounts)?;
+        Ok(Self { name, spec, pid_namespace, state: State::Created, cgroup, volumes, rootfs })
+    }
+
+    pub fn adopt(&mut self, definition: guest::Container) -> Result<()> {
+        let init = if let State::Running(init) = &self.state { Some(init) } else { None };
+        self.volumes.replace(&definition.mounts, init)?;
+        self.cgroup.replace_limits(&resources(&definition.spec))?;
+        self.spec = definition.spec;
+        Ok(())
+    }
+
+    /// The process joins the PID namespace of `neighbour`, or else gets its own.
+    pub fn start(
+        &self,
+        id: u64,
+        neighbour: Option<&Child>,
+        stdin: bool,
+    ) -> Result<(Child, Process)> {
+        let own = if neighbour.is_none() { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
+        let namespaces = own | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP;
+        let place = Place { cgroup: Some(self.cgroup.as_fd()), namespaces, neighbour };
+        let process = self.main_process()?;
+        Process::launch(id, &self.name, place, process, stdin, |stdio| {
+            enter::build_root(&self.spec, self.rootfs.path(), self.volumes.as_oci())?;
+            enter::run(&self.spec, process, stdio)
+        })
+    }
+
+    pub fn exec(&self, id: u64, command: Command, stdin: bool) -> Result<Process> {
+        let (State::Running(init), false) = (&self.state, self.cgroup.is_frozen()) else {
+            bail!("container {:?} is not running", self.name);
+        };
+        let process = match command {
+            Command::Process(process) => *process,
+            Command::Args(args) => {
+                let mut process = self.main_process()?.clone();
+                process.set_args(Some(args)).set_terminal(None);
+                process
+            }
+        };
+        let place = Place {
+            cgroup: Some(self.cgroup.as_fd()),
+            namespaces: CloneFlags::empty(),
+            neighbour: Some(init),
+        };
+        let (_, process) = Process::launch(id, &self.name, place, &process, stdin, |stdio| {
+            setns(&init.pidfd, CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP)
+                .context("cannot enter the container")?;
+            enter::run(&self.spec, &process, stdio)
+        })?;
+        Ok(process)
+    }
+
+    pub fn kill(&self, signal: i32, all: bool) -> Result<()> {
+        match &self.state {
+            _ if all && signal == libc::SIGKILL => self.cgroup.kill(),
+            _ if all => {
+                self.cgroup.pids()?.into_iter().try_for_each(|pid| process::signal(pid, signal))
+            }
+            State::Running(init) => process::signal(init.pid, signal),
+            State::Created | State::Exited(_) => Ok(()),
+        }
+    }
+
+    /// A container ends with its first process, also where that leaves no PID namespace to end.
+    pub fn note_exit(&mut self, pid: Pid, exit: Exit) {
+        if matches!(&self.state, State::Running(init) if init.pid == pid) {
+            self.state = State::Exited(exit);
+            // Deleting the container tries again, and reports a failure.
+            let _ = self.cgroup.kill();
+        }
+    }
+
+    fn main_process(&self) -> Result<&oci::Process> {
+        self.spec.process().as_ref().context("the container's specification names no process")
+    }
+}
+
+fn resources(spec: &oci::Spec) -> oci::LinuxResources {
+    spec.linux().as_ref().and_then(|linux| linux.resources().clone()).unwrap_or_default()
+}
+
+/// Names become file names and mount options.
+fn check_name(name: &str) -> Result<()> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    let is_file_name = matches!(Path::new(name).components().next(), Some(Component::Normal(_)));
+    ensure!(
+        plain && is_file_name,
+        "the name {name:?} is not made of letters, digits, '-', '_' and '.'"
+    );
+    Ok(())
+}

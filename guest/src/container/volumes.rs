@@ -1,0 +1,218 @@
+//! What a container mounts from the rest of the guest: mirrors of host files, and the pod's scratch directories.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{Read, Seek, SeekFrom};
+use std::mem;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::mount::{MntFlags, MsFlags, umount2};
+use nix::sched::CloneFlags;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+use tiffin_proto::guest::{Medium, Mount, Node, Scratch, Source, oci};
+
+use super::enter::remount;
+use super::{check_name, mirror};
+use crate::boot::{DISK, mount};
+use crate::identity::NOTICES;
+use crate::process::spawn::Child;
+
+const MIRRORS: &str = "/run/mirrors";
+const MEMORY_SCRATCH: &str = "/run/scratch";
+const MAX_READ_BYTES: u64 = 16 << 10;
+
+/// Dropping it removes the container's mirrors.
+pub struct Volumes {
+    mirrors: PathBuf,
+    /// Parents come before what is mounted inside them.
+    binds: Vec<Bind>,
+}
+
+#[derive(PartialEq)]
+struct Bind {
+    destination: PathBuf,
+    source: PathBuf,
+    read_only: bool,
+}
+
+impl Volumes {
+    pub fn create(container: &str, mounts: &[Mount]) -> Result<Self> {
+        let mut volumes = Self { mirrors: Path::new(MIRRORS).join(container), binds: Vec::new() };
+        fs::create_dir_all(&volumes.mirrors)?;
+        volumes.replace(mounts, None)?;
+        Ok(volumes)
+    }
+
+    /// Fills the sources, and changes what `init` has mounted if the container runs.
+    pub fn replace(&mut self, mounts: &[Mount], init: Option<&Child>) -> Result<()> {
+        let mut binds =
+            vec![Bind { destination: NOTICES.into(), source: NOTICES.into(), read_only: true }];
+        for Mount { destination, source, read_only } in mounts {
+            let source = match source {
+                Source::Mirror(node) => self.fill_mirror(destination, node),
+                Source::Scratch(scratch) => prepare_scratch(scratch),
+            };
+            let source = source.with_context(|| {
+                format!("cannot prepare the volume at {}", destination.display())
+            })?;
+            binds.push(Bind { destination: destination.clone(), source, read_only: *read_only });
+        }
+        binds.sort_by_key(|bind| bind.destination.components().count());
+        if let Some(init) = init {
+            rebind(init, &self.binds, &binds)?;
+        }
+        for old in mem::replace(&mut self.binds, binds) {
+            if old.source.starts_with(&self.mirrors)
+                && !self.binds.iter().any(|new| new.source == old.source)
+            {
+                mirror::remove(&old.source)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn as_oci(&self) -> impl Iterator<Item = oci::Mount> {
+        self.binds.iter().map(|bind| {
+            let options = ["bind", if bind.read_only { "ro" } else { "rw" }].map(String::from);
+            let mut mount = oci::Mount::default();
+            mount.set_destination(bind.destination.clone()).set_source(Some(bind.source.clone()));
+            mount.set_typ(Some("bind".into())).set_options(Some(options.into()));
+            mount
+        })
+    }
+
+    pub fn update_mirror(&self, destination: &Path, node: &Node) -> Result<()> {
+        let mirror = self.mirror(destination)?;
+        ensure!(
+            mirror == self.mirror_path(destination, node),
+            "{} has changed its type",
+            destination.display()
+        );
+        mirror::sync(mirror, node)
+            .with_context(|| format!("cannot update the volume at {}", destination.display()))
+    }
+
+    pub fn read_mirror(&self, destination: &Path) -> Result<Vec<u8>> {
+        let (mut file, mut tail) = (File::open(self.mirror(destination)?)?, Vec::new());
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MAX_READ_BYTES)))?;
+        file.take(MAX_READ_BYTES).read_to_end(&mut tail)?;
+        Ok(tail)
+    }
+
+    fn mirror(&self, destination: &Path) -> Result<&Path> {
+        let found = self
+            .binds
+            .iter()
+            .find(|bind| bind.destination == destination && bind.source.starts_with(&self.mirrors));
+        Ok(&found
+            .with_context(|| format!("the container has no mirror at {}", destination.display()))?
+            .source)
+    }
+
+    fn fill_mirror(&self, destination: &Path, node: &Node) -> Result<PathBuf> {
+        ensure!(!matches!(node, Node::Symlink(_)), "a link cannot be mounted");
+        let path = self.mirror_path(destination, node);
+        mirror::sync(&path, node)?;
+        Ok(path)
+    }
+
+    /// A clone's mirror takes the place of its source's, under the mount that is already there.
+    fn mirror_path(&self, destination: &Path, node: &Node) -> PathBuf {
+        let mut hasher = DefaultHasher::new();
+        (destination, mem::discriminant(node)).hash(&mut hasher);
+        self.mirrors.join(hasher.finish().to_string())
+    }
+}
+
+impl Drop for Volumes {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir_all(&self.mirrors) {
+            eprintln!("tiffin-agent: cannot remove {}: {error}", self.mirrors.display());
+        }
+    }
+}
+
+fn prepare_scratch(Scratch { name, medium, access, sub_path }: &Scratch) -> Result<PathBuf> {
+    check_name(name)?;
+    let root = match medium {
+        Medium::Disk => Path::new(DISK).join("scratch").join(name),
+        Medium::Memory { .. } => Path::new(MEMORY_SCRATCH).join(name),
+    };
+    if !root.exists() {
+        fs::create_dir_all(&root)?;
+        if let Medium::Memory { bytes } = medium {
+            let size = bytes.map_or("size=100%".into(), |bytes| format!("size={bytes}"));
+            mount("tmpfs", &root, "tmpfs", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, &size)?;
+        }
+        mirror::set_access(&root, None, access)?;
+    }
+    sub_path.components().try_fold(root.clone(), |parent, component| {
+        let path = parent.join(component);
+        if !path.exists() {
+            fs::create_dir(&path)?;
+            mirror::set_access(&path, None, access)?;
+        }
+        let path = path.canonicalize()?;
+        ensure!(
+            path.starts_with(&root),
+            "the subPath {} leads out of its volume",
+            sub_path.display()
+        );
+        Ok(path)
+    })
+}
+
+/// Changes the mounts of a container that stands still.
+fn rebind(init: &Child, old: &[Bind], new: &[Bind]) -> Result<()> {
+    let changed: Vec<_> =
+        old.iter().chain(new).filter(|bind| old.contains(bind) != new.contains(bind)).collect();
+    if changed.is_empty() {
+        return Ok(());
+    }
+    let is_affected = |bind: &&Bind| {
+        changed.iter().any(|changed| bind.destination.starts_with(&changed.destination))
+    };
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let trees = new
+        .iter()
+        .filter(is_affected)
+        .map(|bind| Ok((bind, File::from(open_tree(CWD, &bind.source, flags)?))));
+    let trees = trees.collect::<Result<Vec<_>>>()?;
+    init.visit(CloneFlags::CLONE_NEWNS, || {
+        for Bind { destination, .. } in old.iter().rev().filter(is_affected) {
+            umount2(destination, MntFlags::MNT_DETACH)
+                .with_context(|| format!("cannot unmount {}", destination.display()))?;
+        }
+        with_writable_root(|| {
+            trees.into_iter().try_for_each(|(bind, tree)| {
+                attach(bind, tree)
+                    .with_context(|| format!("cannot mount {}", bind.destination.display()))
+            })
+        })
+    })
+}
+
+/// New mounts need places to go, even in a read-only root.
+fn with_writable_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    if !statvfs("/")?.flags().contains(FsFlags::ST_RDONLY) {
+        return work();
+    }
+    remount("/", MsFlags::empty())?;
+    work().and(remount("/", MsFlags::MS_RDONLY))
+}
+
+fn attach(Bind { destination, read_only, .. }: &Bind, tree: File) -> Result<()> {
+    if tree.metadata()?.is_dir() {
+        fs::create_dir_all(destination)?;
+    } else if !destination.exists() {
+        destination.parent().map(fs::create_dir_all).transpose()?;
+        File::create(destination)?;
+    }
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    move_mount(OwnedFd::from(tree), "", CWD, destination, flags)?;
+    if *read_only { remount(destination, MsFlags::MS_RDONLY) } else { Ok(()) }
+}

@@ -1,0 +1,24 @@
+//! PID 1 of the guest: it gives a thawed VM its identity, and runs the pod's containers.
+//!
+//! It has one thread and no timers, and does at boot all that does not depend on the pod: a booted
+//! guest is the template of every pod, and each page touched after a thaw costs time and memory.
+
+mod agent;
+mod boot;
+mod cgroup;
+mod container;
+mod host;
+mod identity;
+mod pod;
+mod process;
+
+// The binding would ask for the shared library, and the guest has no loader.
+#[link(name = "seccomp", kind = "static", modifiers = "+whole-archive")]
+unsafe extern "C" {}
+
+fn main() {
+    let Err(error) = boot::prepare().and_then(|()| agent::Agent::new()?.serve());
+    eprintln!("tiffin-agent: {error:#}");
+    // When PID 1 exits, the kernel panics and resets the machine.
+    std::process::exit(1);
+}

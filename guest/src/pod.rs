@@ -1,0 +1,162 @@
+//! The pod's containers, and their processes.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use tiffin_proto::guest::{self, Answer, Command, Event, Exit, Layer, Output, PidNamespace};
+
+use crate::cgroup::Cgroup;
+use crate::container::{Container, DeviceFilter, Image, State};
+use crate::host::Host;
+use crate::process::spawn::{self, Child};
+use crate::process::{Processes, reap};
+
+pub struct Pod {
+    /// The parent of every container's.
+    cgroup: Cgroup,
+    image: Image,
+    devices: DeviceFilter,
+    containers: BTreeMap<String, Container>,
+    /// The first process of the PID namespace that containers may share, once one has asked for it.
+    shared_init: Option<Child>,
+    pub processes: Processes,
+}
+
+impl Pod {
+    pub fn prepare() -> Result<Self> {
+        Ok(Self {
+            cgroup: Cgroup::for_pod()?,
+            image: Image::default(),
+            devices: DeviceFilter::load()?,
+            containers: BTreeMap::new(),
+            shared_init: None,
+            processes: Processes::default(),
+        })
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.cgroup.is_frozen()
+    }
+
+    pub fn stop(&mut self) -> Result<()> {
+        self.cgroup.set_frozen(true)?;
+        self.cgroup.wait_for("frozen 1").context("cannot stop the containers")
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        self.cgroup.set_frozen(false)
+    }
+
+    /// Moves the stop from the pod to each container, so that they can be released one by one.
+    pub fn hold_containers(&mut self) -> Result<()> {
+        self.containers.values_mut().try_for_each(|container| container.cgroup.set_frozen(true))?;
+        self.resume()
+    }
+
+    pub fn container(&mut self, name: &str) -> Result<&mut Container> {
+        self.containers
+            .get_mut(name)
+            .with_context(|| format!("the guest has no container {name:?}"))
+    }
+
+    pub fn create(&mut self, definition: guest::Container, layers: &[Layer]) -> Result<()> {
+        let name = definition.name.clone();
+        ensure!(!self.containers.contains_key(&name), "the guest already has a container {name:?}");
+        let container =
+            Container::create(definition, &self.image.mount(layers)?, &self.cgroup, &self.devices)
+                .with_context(|| format!("cannot create container {name:?}"))?;
+        self.containers.insert(name, container);
+        Ok(())
+    }
+
+    pub fn adopt(&mut self, definition: guest::Container) -> Result<()> {
+        let name = definition.name.clone();
+        self.container(&name)?
+            .adopt(definition)
+            .with_context(|| format!("cannot adopt container {name:?}"))
+    }
+
+    pub fn start(
+        &mut self,
+        id: u64,
+        name: &str,
+        stdin: bool,
+        buffer: &mut [u8],
+        host: &mut Host,
+    ) -> Result<()> {
+        let container = self
+            .containers
+            .get_mut(name)
+            .with_context(|| format!("the guest has no container {name:?}"))?;
+        match &container.state {
+            State::Created => return self.start_new(id, name, stdin, host),
+            State::Running(init) => self.processes.attach(init.pid, id, stdin, buffer)?,
+            State::Exited(_) => {}
+        }
+        container.cgroup.set_frozen(false)?;
+        host.answer(id, Ok(Answer::Nothing));
+        if let State::Exited(exit) = container.state {
+            host.send(id, Event::Output(Output::Exit(exit)));
+        }
+        Ok(())
+    }
+
+    fn start_new(&mut self, id: u64, name: &str, stdin: bool, host: &mut Host) -> Result<()> {
+        ensure!(!self.is_stopped(), "the pod is stopped");
+        self.container(name)?.cgroup.set_frozen(false)?;
+        let pid_namespace = match &self.containers[name].pid_namespace {
+            PidNamespace::Own => None,
+            PidNamespace::Pod => Some(&*match &mut self.shared_init {
+                Some(init) => init,
+                none => none.insert(spawn::idle_init()?),
+            }),
+            PidNamespace::Container(other) => {
+                match self.containers.get(other).map(|other| &other.state) {
+                    Some(State::Running(init)) => Some(init),
+                    _ => bail!(
+                        "container {other:?}, whose processes {name:?} is to see, is not running"
+                    ),
+                }
+            }
+        };
+        let (init, mut process) = self.containers[name].start(id, pid_namespace, stdin)?;
+        // Requests that follow may need the container's namespaces, so this launch is awaited.
+        process.await_launch()?;
+        host.answer(id, Ok(Answer::Nothing));
+        self.processes.add(process);
+        self.container(name)?.state = State::Running(init);
+        Ok(())
+    }
+
+    pub fn exec(&mut self, id: u64, name: &str, command: Command, stdin: bool) -> Result<()> {
+        let process = self.container(name)?.exec(id, command, stdin)?;
+        self.processes.add(process);
+        Ok(())
+    }
+
+    pub fn delete(&mut self, name: &str) -> Result<()> {
+        if let Some(container) = self.containers.get(name) {
+            container
+                .cgroup
+                .empty()
+                .with_context(|| format!("cannot end the processes of container {name:?}"))?;
+            self.containers.remove(name);
+        }
+        Ok(())
+    }
+
+    pub fn reap(&mut self) {
+        while let Some((pid, code)) = reap() {
+            self.shared_init.take_if(|init| init.pid == pid);
+            let Some(process) = self.processes.running(pid) else { continue };
+            let container = self.containers.get_mut(&process.container);
+            let oom_killed = code != 0
+                && container.as_ref().is_some_and(|container| container.cgroup.ran_out_of_memory());
+            let exit = Exit { code, oom_killed };
+            process.exited(exit);
+            if let Some(container) = container {
+                container.note_exit(pid, exit);
+            }
+        }
+    }
+}
