@@ -8,7 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::time::sleep;
 
+use crate::directory::unless_missing;
+
 const ROOT: &str = "/sys/fs/cgroup";
+const SYSTEMD_UNITS: &str = "/run/systemd/system";
 /// The monitor's own memory, beside the page tables that grow with the guest.
 const MONITOR_BYTES: u64 = 64 << 20;
 const RAM_PER_PAGE_TABLE_BYTE: u64 = 128;
@@ -41,8 +44,24 @@ fn slice_path(slice: &str) -> PathBuf {
     ends.map(|end| format!("{}.slice", &name[..end])).collect()
 }
 
+/// Where systemd finds the raised limit of a pod's slice. Without it, each `daemon-reload` would put the old one back.
+fn drop_in(leaf: &Path) -> Option<PathBuf> {
+    let slice = leaf.parent()?.file_name()?.to_str().filter(|name| name.ends_with(".slice"))?;
+    Some(
+        Path::new(SYSTEMD_UNITS)
+            .join(format!("{slice}.d"))
+            .join(leaf.file_name()?)
+            .with_extension("conf"),
+    )
+}
+
 /// Kills whatever is left in the leaf, and removes it.
 pub async fn remove(leaf: &Path) -> Result<()> {
+    if let Some(drop_in) = drop_in(leaf) {
+        unless_missing(fs::remove_file(&drop_in))?;
+        // Another sandbox of the pod may have a file there.
+        let _ = drop_in.parent().map(fs::remove_dir);
+    }
     for _ in 0..REMOVE_ATTEMPTS {
         match fs::remove_dir(leaf) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
@@ -63,12 +82,14 @@ pub async fn remove(leaf: &Path) -> Result<()> {
 /// leave room for all of it.
 pub struct MemoryLimit {
     cgroup: PathBuf,
+    drop_in: Option<PathBuf>,
     base: u64,
 }
 
 impl MemoryLimit {
-    /// Makes room for a VM. Gives nothing if `cgroup` has no limit, or is not the pod's alone.
-    pub fn fit(cgroup: &Path, pod_uid: &str, ram: u64) -> Result<Option<Self>> {
+    /// Makes room for a VM. Gives nothing if the leaf's parent has no limit, or is not the pod's alone.
+    pub fn fit(leaf: &Path, pod_uid: &str, ram: u64) -> Result<Option<Self>> {
+        let cgroup = leaf.parent().unwrap_or(leaf);
         let name = cgroup.file_name().unwrap_or_default().to_string_lossy().replace('_', "-");
         let Some(limit) =
             read(cgroup, "memory.max").ok().filter(|_| name.contains(&format!("pod{pod_uid}")))
@@ -76,7 +97,7 @@ impl MemoryLimit {
             return Ok(None);
         };
         let base = limit.max(ram + MONITOR_BYTES + ram / RAM_PER_PAGE_TABLE_BYTE);
-        let limit = Self { cgroup: cgroup.into(), base };
+        let limit = Self { cgroup: cgroup.into(), drop_in: drop_in(leaf), base };
         limit.set(base)?;
         Ok(Some(limit))
     }
@@ -87,6 +108,12 @@ impl MemoryLimit {
     }
 
     fn set(&self, bytes: u64) -> Result<()> {
+        if let Some(drop_in) = &self.drop_in {
+            let directory = drop_in.parent().map_or(Ok(()), fs::create_dir_all);
+            let written = directory
+                .and_then(|()| fs::write(drop_in, format!("[Slice]\nMemoryMax={bytes}\n")));
+            written.with_context(|| format!("cannot write {}", drop_in.display()))?;
+        }
         let file = self.cgroup.join("memory.max");
         fs::write(&file, bytes.to_string())
             .with_context(|| format!("cannot raise {}", file.display()))
@@ -143,14 +170,15 @@ mod tests {
     #[test]
     fn a_limit_grows_by_what_clones_may_pin() {
         let root = tempfile::tempdir().unwrap();
-        let pod = root.path().join("kubepods-poda_b.slice");
+        let pod = root.path().join("kubepods-poda_b");
+        let leaf = pod.join("tiffin-1f");
         fs::create_dir(&pod).unwrap();
         fs::write(pod.join("memory.max"), "max\n").unwrap();
-        assert!(MemoryLimit::fit(&pod, "a-b", 128 << 20).unwrap().is_none());
+        assert!(MemoryLimit::fit(&leaf, "a-b", 128 << 20).unwrap().is_none());
 
         fs::write(pod.join("memory.max"), "1000\n").unwrap();
-        assert!(MemoryLimit::fit(&pod, "other", 128 << 20).unwrap().is_none());
-        let limit = MemoryLimit::fit(&pod, "a-b", 128 << 20).unwrap().unwrap();
+        assert!(MemoryLimit::fit(&leaf, "other", 128 << 20).unwrap().is_none());
+        let limit = MemoryLimit::fit(&leaf, "a-b", 128 << 20).unwrap().unwrap();
         assert_eq!(read(&pod, "memory.max").unwrap(), 193 << 20);
 
         fs::write(pod.join("memory.current"), "4096\n").unwrap();

@@ -93,11 +93,13 @@ async fn enqueue(channel: Channel, queue: mpsc::Sender<(Channel, Request)>) {
 
 /// Every refusal comes before the freeze, so that it costs the source nothing.
 fn consent(pod: &Pod, Request::Fork { uid, containers }: Request) -> Result<Inheritance> {
-    ensure!(
-        uid.is_none_or(|uid| uid == pod.sandbox.pod.uid),
-        "another pod of that name still runs in its place"
-    );
-    ensure!(pod.forkable, "it is annotated tiffin.dev/forkable: \"false\"");
+    match uid {
+        // The daemon has looked this pod up, and has seen its annotations as they are now.
+        Some(uid) => {
+            ensure!(uid == pod.sandbox.pod.uid, "another pod of that name still runs in its place")
+        }
+        None => ensure!(pod.forkable, "it is annotated tiffin.dev/forkable: \"false\""),
+    }
     ensure!(!pod.is_stopping(), "it is stopping");
     pod.roster().bequeath(containers.as_deref())
 }

@@ -63,8 +63,7 @@ impl Pod {
         let ((frozen, inheritance, declared, unrestricted, forkable), link) =
             tokio::try_join!(biased; prepare, Link::open(netns))?;
 
-        let pod_cgroup = sandbox.leaf.parent().unwrap_or(&sandbox.leaf);
-        let memory_limit = MemoryLimit::fit(pod_cgroup, &sandbox.pod.uid, frozen.size().memory)?;
+        let memory_limit = MemoryLimit::fit(&sandbox.leaf, &sandbox.pod.uid, frozen.size().memory)?;
         let identity = Identity {
             hostname: spec.hostname().clone().unwrap_or_default(),
             network: Some(link.network()),
