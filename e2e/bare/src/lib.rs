@@ -1,0 +1,14 @@
+//! Runs containers in VMs on a node, below containerd and the kubelet, for tests and benchmarks.
+//!
+//! It makes the calls that the shim makes, with the installed monitor, kernel and agent.
+
+mod image;
+mod sandbox;
+
+pub use image::{BUSYBOX, PYTHON, layers};
+pub use sandbox::{CONTAINER, Sandbox, container, home, sh};
+use tiffin_vm::Install;
+
+pub fn install() -> Install {
+    Install::at(std::env::var_os("TIFFIN_INSTALL").unwrap_or("/opt/tiffin".into()))
+}

@@ -1,0 +1,20 @@
+//! Drives a VM from the host, with two operations: [`Vm::freeze`] and [`Frozen::thaw`].
+//!
+//! Starting a pod is the thaw of a template; forking one is a freeze and a thaw.
+
+pub mod agent;
+mod cgroup;
+mod files;
+mod frozen;
+mod install;
+mod monitor;
+mod running;
+mod template;
+
+pub use cgroup::Cgroup;
+pub use files::console_tail;
+pub use frozen::{Frozen, Home};
+pub use install::Install;
+pub use running::Vm;
+pub use template::{build_template, format_disk};
+pub use tiffin_proto::monitor::{Parcel, Size};

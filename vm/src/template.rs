@@ -1,0 +1,80 @@
+//! A blank guest that is booted once, so that pods need not boot.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tiffin_proto::Fd;
+use tiffin_proto::monitor::{Request, Saved, Size};
+use tiffin_proto::node::Template;
+use tokio::time::timeout;
+
+use crate::{Install, Vm, files, monitor};
+
+const DISK_BYTES: u64 = 64 << 30;
+const BOOT_DEADLINE: Duration = Duration::from_secs(90);
+
+/// This is also the trial that shows whether a node's KVM works: having `/dev/kvm` proves nothing.
+pub async fn build_template(install: &Install, size: Size) -> Result<Template> {
+    let (kernel, initrd) = (open(&install.kernel)?, open(&install.initrd)?);
+    let (disk, console) = (files::disk_layer()?, tempfile::tempfile()?);
+    format_disk(&disk).await?;
+    let sealed_disk = files::read_only(&disk)?;
+    let (process, control) = monitor::spawn(install).await?;
+
+    let boot = async {
+        let start = |resources| Request::Boot { size, kernel, initrd, resources };
+        let vm =
+            Vm::launch(process, control, size, Vec::new(), disk, None, &console, start).await?;
+        timeout(BOOT_DEADLINE, vm.agent().ping()).await.context("the guest does not answer")??;
+        anyhow::Ok(vm)
+    };
+    let vm = boot.await.with_context(|| {
+        format!(
+            "this node's KVM cannot boot a guest (its console ends with {})",
+            files::console_tail(&console)
+        )
+    })?;
+    let mut frozen = vm.freeze().await?;
+    drop(vm);
+
+    let memory = files::in_memory()?;
+    memory.set_len(size.memory)?;
+    let written = Saved { memory: Fd::new(memory), state: Fd::new(files::in_memory()?) };
+    frozen
+        .control
+        .call(Request::Save(written.clone()))
+        .await
+        .context("cannot save the template")?;
+    // Once its only writer has gone, no monitor can change what every other one maps.
+    frozen.process.kill().await;
+    let saved = Saved {
+        memory: files::read_only(written.memory)?,
+        state: files::read_only(written.state)?,
+    };
+    Ok(Template { size, saved, disk: sealed_disk })
+}
+
+/// Makes an empty file a pod's writable disk. It needs no journal, since it never outlives its kernel.
+pub async fn format_disk(disk: &File) -> Result<()> {
+    disk.set_len(DISK_BYTES)?;
+    let output = tokio::process::Command::new("mke2fs")
+        .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0"])
+        .args(["-O", "^has_journal,^resize_inode,^metadata_csum,uninit_bg,sparse_super2"])
+        .args(["-E", "nodiscard,lazy_itable_init=1,num_backup_sb=0", "/proc/self/fd/0"])
+        .stdin(disk.try_clone()?)
+        .output()
+        .await
+        .context("cannot run mke2fs")?;
+    ensure!(
+        output.status.success(),
+        "mke2fs failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(())
+}
+
+fn open(path: &Path) -> Result<Fd> {
+    File::open(path).map(Fd::new).with_context(|| format!("cannot open {}", path.display()))
+}

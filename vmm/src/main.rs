@@ -1,0 +1,35 @@
+//! The monitor: one process that is either a running VM or a frozen state of one.
+//!
+//! It knows no container and no Kubernetes, opens nothing by itself, and is driven by the requests
+//! of [`tiffin_proto::monitor`] on its standard input.
+
+mod boot;
+mod bus;
+mod console;
+mod cpu;
+mod disk;
+mod jail;
+mod layout;
+mod lifecycle;
+mod machine;
+mod memory;
+mod virtio;
+
+use std::fmt::Display;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+fn main() {
+    std::panic::set_hook(Box::new(|panic| exit_with(panic)));
+    // SAFETY: standard input is open, and nothing else in this program uses it.
+    let channel = unsafe { OwnedFd::from_raw_fd(libc::STDIN_FILENO) };
+    if let Err(error) = jail::enter().and_then(|()| lifecycle::serve(channel)) {
+        exit_with(format_args!("{error:#}"));
+    }
+}
+
+/// Ends the whole VM, from any thread. While a VM runs, standard error is its console log.
+fn exit_with(reason: impl Display) -> ! {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "tiffin-vmm: {reason}");
+    std::process::exit(1)
+}

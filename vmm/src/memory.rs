@@ -1,0 +1,143 @@
+//! Guest RAM: one private mapping, which `fork()` shares copy-on-write.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
+
+use crate::layout::{ABOVE_GAP, GAP};
+
+const HUGE_PAGE: usize = 2 << 20;
+const PAGE: usize = 4096;
+const MAX_BYTES: u64 = 1 << 40;
+const PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
+
+/// The mapping is never unmapped: a process has one, until it exits.
+pub struct Memory {
+    pub guest: &'static GuestMemoryMmap,
+    start: *mut u8,
+    length: usize,
+}
+
+impl Memory {
+    pub fn new(bytes: u64) -> Result<Self> {
+        let length = bytes as usize;
+        ensure!(
+            (1..=MAX_BYTES).contains(&bytes) && length.is_multiple_of(HUGE_PAGE),
+            "{bytes} bytes of RAM is not a multiple of 2 MiB up to 1 TiB"
+        );
+        let flags = PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let mapped = unsafe {
+            libc::mmap(std::ptr::null_mut(), length + HUGE_PAGE, PROTECTION, flags, -1, 0)
+        };
+        let mapped = Errno::result(mapped).context("cannot map guest RAM")?.cast::<u8>();
+        // KVM uses a huge page only where the host and guest addresses are aligned alike.
+        let start = mapped.wrapping_add(mapped.align_offset(HUGE_PAGE));
+        // SAFETY: advice about the new mapping. A host without huge pages refuses it, and is only slower.
+        unsafe { libc::madvise(start.cast(), length, libc::MADV_HUGEPAGE) };
+
+        let low = length.min(GAP as usize);
+        let parts = [(0, 0, low), (ABOVE_GAP, low, length - low)];
+        let regions =
+            parts.into_iter().filter(|part| part.2 > 0).map(|(address, offset, length)| {
+                // SAFETY: the part lies inside the mapping, which is never unmapped.
+                let region =
+                    unsafe { MmapRegion::build_raw(start.add(offset), length, PROTECTION, flags) }?;
+                GuestRegionMmap::new(region, GuestAddress(address))
+                    .context("guest RAM overflows the address space")
+            });
+        let guest = GuestMemoryMmap::from_regions(regions.collect::<Result<_>>()?)?;
+        Ok(Self { guest: Box::leak(Box::new(guest)), start, length })
+    }
+
+    /// Maps the file's data privately. Its holes stay anonymous, so they get huge pages and fork quickly.
+    pub fn load(bytes: u64, file: &File) -> Result<Self> {
+        let memory = Self::new(bytes)?;
+        let mut position = 0;
+        loop {
+            let data = match lseek(file, position, Whence::SeekData) {
+                Err(Errno::ENXIO) => return Ok(memory),
+                found => found?,
+            };
+            position = lseek(file, data, Whence::SeekHole)?;
+            ensure!(position as u64 <= bytes, "the saved memory is larger than its VM");
+            let (flags, length) = (PRIVATE | libc::MAP_FIXED, (position - data) as usize);
+            // SAFETY: the range lies inside guest RAM, which nothing refers to yet. The mapping is
+            // private, and whoever saved the file has sealed it, so only this process changes these pages.
+            let mapped = unsafe {
+                libc::mmap(
+                    memory.start.add(data as usize).cast(),
+                    length,
+                    PROTECTION,
+                    flags,
+                    file.as_raw_fd(),
+                    data,
+                )
+            };
+            Errno::result(mapped).context("cannot map the saved memory")?;
+        }
+    }
+
+    /// Writes each huge page that holds anything, and leaves holes for the rest.
+    ///
+    /// # Safety
+    /// No vCPU or device may run over this memory meanwhile.
+    pub unsafe fn save(&self, file: &File) -> Result<()> {
+        // SAFETY: the mapping is readable, and the caller promises that nothing writes to it.
+        let bytes = unsafe { std::slice::from_raw_parts(self.start, self.length) };
+        for (index, block) in bytes.chunks(HUGE_PAGE).enumerate() {
+            if block.chunks(PAGE).any(|page| page != [0; PAGE]) {
+                file.write_all_at(block, (index * HUGE_PAGE) as u64)
+                    .context("cannot write guest memory")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives pages that the guest has freed back to the host.
+pub fn release(pages: &VolatileSlice) -> Result<()> {
+    ensure!(pages.len().is_multiple_of(PAGE), "a range of free pages ends inside a page");
+    // SAFETY: the slice is guest RAM, which is only ever accessed as volatile bytes of any value.
+    let result = unsafe {
+        libc::madvise(pages.ptr_guard_mut().as_ptr().cast(), pages.len(), libc::MADV_DONTNEED)
+    };
+    Errno::result(result).map(drop).context("cannot release free pages")
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::{Bytes, GuestMemory};
+
+    use super::*;
+
+    #[test]
+    fn ram_beyond_three_gib_lies_above_the_gap() {
+        let memory = Memory::new(5 << 30).unwrap();
+        assert!(!memory.guest.address_in_range(GuestAddress(GAP)));
+        assert_eq!(memory.guest.last_addr().0, (6 << 30) - 1);
+    }
+
+    #[test]
+    fn loaded_memory_equals_the_saved_and_never_writes_back() {
+        let (memory, file) = (Memory::new(16 << 20).unwrap(), tempfile::tempfile().unwrap());
+        let address = GuestAddress((6 << 20) + 8);
+        memory.guest.write_obj(7u64, address).unwrap();
+        // SAFETY: no VM uses this memory.
+        unsafe { memory.save(&file) }.unwrap();
+        assert_eq!(lseek(&file, 0, Whence::SeekData), Ok(6 << 20));
+
+        Memory::load(16 << 20, &file).unwrap().guest.write_obj(9u64, address).unwrap();
+        assert_eq!(
+            Memory::load(16 << 20, &file).unwrap().guest.read_obj::<u64>(address).unwrap(),
+            7
+        );
+        assert!(Memory::load(4 << 20, &file).is_err());
+    }
+}

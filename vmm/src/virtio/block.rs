@@ -1,0 +1,92 @@
+//! A block device over a [`Disk`]. A request is on the host's side before it is acknowledged.
+
+use std::io;
+
+use anyhow::{Context, Result};
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+
+use super::ring::RING_SIZE;
+use super::{Buffers, Cause, Chain, Description, Device, Ring};
+use crate::disk::{BLOCK, Disk};
+
+const SECTOR: u64 = 512;
+const MAX_DISCARD_SECTORS: u32 = 2 << 20;
+/// Four times the most that Linux asks for.
+const MAX_REQUEST_BYTES: usize = 16 << 20;
+
+pub struct Block<D>(pub D);
+
+impl<D: Disk> Device for Block<D> {
+    fn describe(&self) -> Description {
+        // No flush: the disks end with their pod, so there is nothing to make durable.
+        let features: &[u32] = match D::WRITABLE {
+            true => &[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_DISCARD],
+            false => &[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_RO],
+        };
+        Description { kind: VIRTIO_ID_BLOCK, features, queues: 1, busy: true }
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let (segments, block) = (u32::from(RING_SIZE) - 2, BLOCK as u32);
+        // From `size_max` to `discard_sector_alignment` of `virtio_blk_config`.
+        let words = [0, segments, 0, block, 0, 0, 0, MAX_DISCARD_SECTORS, 1, block / SECTOR as u32];
+        (self.0.bytes() / SECTOR)
+            .to_le_bytes()
+            .into_iter()
+            .chain(words.into_iter().flat_map(u32::to_le_bytes))
+            .collect()
+    }
+
+    fn process(&mut self, rings: &mut [Ring], _: Cause) -> Result<()> {
+        rings[0].serve(|Chain { readable, writable, .. }| {
+            let [kind, sector] = readable.get::<[u64; 2]>()?;
+            let room = writable.len();
+            let reply =
+                writable.take(room.checked_sub(1).context("a request has no room for its status")?);
+            let status = match self.execute(kind as u32, sector, readable, reply) {
+                Ok(()) => VIRTIO_BLK_S_OK,
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
+                Err(_) => VIRTIO_BLK_S_IOERR,
+            };
+            writable.put(&[status as u8]);
+            Ok(room)
+        })
+    }
+}
+
+impl<D: Disk> Block<D> {
+    fn execute(
+        &mut self,
+        kind: u32,
+        sector: u64,
+        request: &mut Buffers,
+        reply: Buffers,
+    ) -> io::Result<()> {
+        if request.len().max(reply.len()) > MAX_REQUEST_BYTES {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        match kind {
+            VIRTIO_BLK_T_IN => self.0.read(self.offset(sector, reply.len() as u64)?, reply),
+            VIRTIO_BLK_T_OUT => self.0.write(self.offset(sector, request.len() as u64)?, request),
+            VIRTIO_BLK_T_DISCARD => {
+                let [sector, sectors] = request.get::<[u64; 2]>()?;
+                let bytes = u64::from((sectors as u32).min(MAX_DISCARD_SECTORS)) * SECTOR;
+                self.0.discard(self.offset(sector, bytes)?, bytes)
+            }
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Accepts only whole blocks inside the disk.
+    fn offset(&self, sector: u64, bytes: u64) -> io::Result<u64> {
+        let inside =
+            |offset: &u64| offset.checked_add(bytes).is_some_and(|end| end <= self.0.bytes());
+        let whole = |offset: &u64| (offset | bytes).is_multiple_of(BLOCK);
+        sector
+            .checked_mul(SECTOR)
+            .filter(inside)
+            .filter(whole)
+            .ok_or(io::ErrorKind::InvalidInput.into())
+    }
+}
