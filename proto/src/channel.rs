@@ -8,8 +8,8 @@ use std::path::Path;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::socket::{
-    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag,
-    SockType, UnixAddr, UnixCredentials, sockopt,
+    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr,
+    UnixCredentials, sockopt,
 };
 use nix::unistd::Pid;
 use serde::Serialize;
@@ -30,19 +30,10 @@ pub type Reply<T> = Result<T, String>;
 pub fn send(socket: BorrowedFd, message: &impl Serialize) -> io::Result<()> {
     let (bytes, fds) = fd::encode(message)?;
     if bytes.len() > MAX_MESSAGE {
-        return Err(io::Error::other(format!(
-            "a message of {} bytes is over the limit of {MAX_MESSAGE}",
-            bytes.len()
-        )));
+        return Err(io::Error::other(format!("a message of {} bytes is over the limit of {MAX_MESSAGE}", bytes.len())));
     }
     let rights = [ControlMessage::ScmRights(&fds)];
-    socket::sendmsg::<()>(
-        socket.as_raw_fd(),
-        &[IoSlice::new(&bytes)],
-        &rights,
-        MsgFlags::MSG_NOSIGNAL,
-        None,
-    )?;
+    socket::sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&bytes)], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(())
 }
 
@@ -52,8 +43,7 @@ pub fn receive<T: DeserializeOwned>(socket: BorrowedFd) -> io::Result<T> {
 }
 
 fn receive_with_sender<T: DeserializeOwned>(socket: BorrowedFd) -> io::Result<(T, Option<Pid>)> {
-    let length =
-        socket::recv(socket.as_raw_fd(), &mut [], MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC)?;
+    let length = socket::recv(socket.as_raw_fd(), &mut [], MsgFlags::MSG_PEEK | MsgFlags::MSG_TRUNC)?;
     if length == 0 {
         return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other side has gone"));
     }
@@ -61,12 +51,8 @@ fn receive_with_sender<T: DeserializeOwned>(socket: BorrowedFd) -> io::Result<(T
     let mut bytes = vec![0; length.min(MAX_MESSAGE)];
     let mut control = nix::cmsg_space!([RawFd; MAX_FDS], UnixCredentials);
     let mut slices = [IoSliceMut::new(&mut bytes)];
-    let received = socket::recvmsg::<()>(
-        socket.as_raw_fd(),
-        &mut slices,
-        Some(&mut control),
-        MsgFlags::MSG_CMSG_CLOEXEC,
-    )?;
+    let received =
+        socket::recvmsg::<()>(socket.as_raw_fd(), &mut slices, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
     let (mut fds, mut sender) = (Vec::new(), None);
     for message in received.cmsgs()? {
         match message {
@@ -74,9 +60,7 @@ fn receive_with_sender<T: DeserializeOwned>(socket: BorrowedFd) -> io::Result<(T
             ControlMessageOwned::ScmRights(new) => {
                 fds.extend(new.iter().map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }))
             }
-            ControlMessageOwned::ScmCredentials(credentials) => {
-                sender = Some(Pid::from_raw(credentials.pid()))
-            }
+            ControlMessageOwned::ScmCredentials(credentials) => sender = Some(Pid::from_raw(credentials.pid())),
             _ => {}
         }
     }
@@ -84,12 +68,7 @@ fn receive_with_sender<T: DeserializeOwned>(socket: BorrowedFd) -> io::Result<(T
 }
 
 fn new_socket() -> nix::Result<OwnedFd> {
-    socket::socket(
-        AddressFamily::Unix,
-        SockType::SeqPacket,
-        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
-        None,
-    )
+    socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)
 }
 
 /// Registers a descriptor with the runtime.
@@ -109,12 +88,7 @@ impl Channel {
 
     /// A channel, and its far end to hand to another process.
     pub fn pair() -> io::Result<(Self, Fd)> {
-        let (near, far) = socket::socketpair(
-            AddressFamily::Unix,
-            SockType::SeqPacket,
-            None,
-            SockFlag::SOCK_CLOEXEC,
-        )?;
+        let (near, far) = socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         socket::setsockopt(&near, sockopt::PassCred, &true)?;
         Ok((Self::new(near)?, Fd::new(far)))
     }
@@ -139,12 +113,8 @@ impl Channel {
 
     /// Also gives the sending process, as the kernel vouches for it. For the near end of a [`Channel::pair`].
     pub async fn receive_with_sender<T: DeserializeOwned>(&self) -> io::Result<(T, Pid)> {
-        let (message, sender) =
-            self.0.async_io(Interest::READABLE, |fd| receive_with_sender(fd.as_fd())).await?;
-        Ok((
-            message,
-            sender.ok_or_else(|| io::Error::other("the message came without its sender"))?,
-        ))
+        let (message, sender) = self.0.async_io(Interest::READABLE, |fd| receive_with_sender(fd.as_fd())).await?;
+        Ok((message, sender.ok_or_else(|| io::Error::other("the message came without its sender"))?))
     }
 
     /// Sends a request and awaits its [`Reply`]. A cancelled call leaves the channel out of step.
@@ -167,8 +137,7 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> io::Result<Channel> {
-        let accept =
-            |socket: &OwnedFd| Ok(socket::accept4(socket.as_raw_fd(), SockFlag::SOCK_CLOEXEC)?);
+        let accept = |socket: &OwnedFd| Ok(socket::accept4(socket.as_raw_fd(), SockFlag::SOCK_CLOEXEC)?);
         let fd = self.0.async_io(Interest::READABLE, accept).await?;
         // SAFETY: `accept4` has just opened this descriptor, and nothing else has seen it.
         Channel::new(unsafe { OwnedFd::from_raw_fd(fd) })
@@ -205,8 +174,7 @@ mod tests {
     #[test]
     fn damaged_messages_never_panic() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let (good, _) =
-            fd::encode(&Reply::Ok(crate::monitor::Size { vcpus: 2, memory: 1 << 30 })).unwrap();
+        let (good, _) = fd::encode(&Reply::Ok(crate::monitor::Size { vcpus: 2, memory: 1 << 30 })).unwrap();
         let refused = (0..2000).filter(|_| {
             let mut bytes = good.clone();
             bytes[rng.usize(..good.len())] = rng.u8(..);

@@ -51,8 +51,7 @@ impl<'de> Deserialize<'de> for Fd {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let index = usize::deserialize(deserializer)?;
         let fd = INCOMING.with_borrow_mut(|fds| fds.get_mut(index).and_then(Option::take));
-        fd.map(Self::new)
-            .ok_or_else(|| D::Error::custom("the message names a descriptor that did not arrive"))
+        fd.map(Self::new).ok_or_else(|| D::Error::custom("the message names a descriptor that did not arrive"))
     }
 }
 

@@ -15,9 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use tiffin_proto::guest::{
-    Answer, Command, Container, Identity, Layer, Node, Request, VERSION, oci,
-};
+use tiffin_proto::guest::{Answer, Command, Container, Identity, Layer, Node, Request, VERSION, oci};
 use tokio::net::UnixStream;
 
 use self::connection::Connection;
@@ -52,12 +50,9 @@ impl Agent {
     /// The thaw barrier. Each inherited container is held until its own [`Self::start`].
     pub async fn become_pod(&self, identity: Identity) -> Result<()> {
         let mut entropy = vec![0; 32];
-        getrandom::fill(&mut entropy)
-            .map_err(|error| anyhow!("cannot draw entropy for the guest: {error}"))?;
+        getrandom::fill(&mut entropy).map_err(|error| anyhow!("cannot draw entropy for the guest: {error}"))?;
         let mut sent = Instant::now();
-        check_version(
-            self.call(Request::BecomePod { identity, entropy, now: SystemTime::now() }).await?,
-        )?;
+        check_version(self.call(Request::BecomePod { identity, entropy, now: SystemTime::now() }).await?)?;
         for _ in 0..CLOCK_ATTEMPTS {
             if sent.elapsed() <= CLOCK_TOLERANCE {
                 break;
@@ -90,8 +85,7 @@ impl Agent {
 
     /// Returns once the program runs. Its output and exit follow without another request.
     pub async fn exec(&self, container: &str, command: Command, stdin: bool) -> Result<Process> {
-        Process::launch(&self.0, Request::Exec { container: container.into(), command, stdin })
-            .await
+        Process::launch(&self.0, Request::Exec { container: container.into(), command, stdin }).await
     }
 
     /// Runs a command to its end, as the container's user and with its environment.
@@ -110,24 +104,12 @@ impl Agent {
         self.order(Request::Delete { container: container.into() }).await
     }
 
-    pub async fn set_resources(
-        &self,
-        container: &str,
-        resources: oci::LinuxResources,
-    ) -> Result<()> {
-        self.order(Request::SetResources {
-            container: container.into(),
-            resources: resources.into(),
-        })
-        .await
+    pub async fn set_resources(&self, container: &str, resources: oci::LinuxResources) -> Result<()> {
+        self.order(Request::SetResources { container: container.into(), resources: resources.into() }).await
     }
 
     /// Those of these cgroup v2 files that exist, by name. They can be read until the container is deleted.
-    pub async fn read_cgroup(
-        &self,
-        container: &str,
-        files: &[&str],
-    ) -> Result<BTreeMap<String, String>> {
+    pub async fn read_cgroup(&self, container: &str, files: &[&str]) -> Result<BTreeMap<String, String>> {
         let files = files.iter().map(|&file| file.into()).collect();
         match self.call(Request::ReadCgroup { container: container.into(), files }).await? {
             Answer::Files(files) => Ok(files),
@@ -135,34 +117,15 @@ impl Agent {
         }
     }
 
-    pub async fn update_mirror(
-        &self,
-        container: &str,
-        destination: &Path,
-        node: Node,
-    ) -> Result<()> {
-        self.order(Request::UpdateMirror {
-            container: container.into(),
-            destination: destination.into(),
-            node,
-        })
-        .await
+    pub async fn update_mirror(&self, container: &str, destination: &Path, node: Node) -> Result<()> {
+        self.order(Request::UpdateMirror { container: container.into(), destination: destination.into(), node }).await
     }
 
     /// The last 16 KiB of a mirrored file, such as the termination log.
     pub async fn read_mirror(&self, container: &str, destination: &Path) -> Result<Vec<u8>> {
-        match self
-            .call(Request::ReadMirror {
-                container: container.into(),
-                destination: destination.into(),
-            })
-            .await?
-        {
+        match self.call(Request::ReadMirror { container: container.into(), destination: destination.into() }).await? {
             Answer::Bytes(bytes) => Ok(bytes),
-            _ => bail!(
-                "the guest's agent did not answer with the contents of {}",
-                destination.display()
-            ),
+            _ => bail!("the guest's agent did not answer with the contents of {}", destination.display()),
         }
     }
 
@@ -176,12 +139,7 @@ impl Agent {
 }
 
 fn check_version(answer: Answer) -> Result<()> {
-    let Answer::Version(version) = answer else {
-        bail!("the guest's agent did not name its version")
-    };
-    ensure!(
-        version == VERSION,
-        "the guest's agent speaks version {version} of the protocol, and this host {VERSION}"
-    );
+    let Answer::Version(version) = answer else { bail!("the guest's agent did not name its version") };
+    ensure!(version == VERSION, "the guest's agent speaks version {version} of the protocol, and this host {VERSION}");
     Ok(())
 }

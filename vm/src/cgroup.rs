@@ -15,8 +15,7 @@ impl Cgroup {
     /// It may exist already.
     pub fn create(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
-        std::fs::create_dir_all(&path)
-            .with_context(|| format!("cannot create the cgroup {}", path.display()))?;
+        std::fs::create_dir_all(&path).with_context(|| format!("cannot create the cgroup {}", path.display()))?;
         Ok(Self(path))
     }
 

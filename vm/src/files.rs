@@ -6,18 +6,14 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, openat};
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount,
-    fsopen,
-};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount, fsopen};
 use tiffin_proto::Fd;
 use tiffin_proto::node::DISK_DIRECTORY;
 
 const CONSOLE_TAIL_BYTES: u64 = 600;
 
 pub fn disk_layer() -> Result<File> {
-    tempfile::tempfile_in(DISK_DIRECTORY)
-        .with_context(|| format!("cannot create a disk in {DISK_DIRECTORY}"))
+    tempfile::tempfile_in(DISK_DIRECTORY).with_context(|| format!("cannot create a disk in {DISK_DIRECTORY}"))
 }
 
 /// In huge pages, so that what a guest only reads, its kernel above all, costs it few faults.

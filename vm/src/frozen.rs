@@ -37,11 +37,7 @@ pub struct Home {
 
 impl Frozen {
     /// Maps a template in a newly executed monitor, so that unrelated pods are no relatives.
-    pub async fn load(
-        install: &Install,
-        template: Template,
-        cgroup: Option<&Cgroup>,
-    ) -> Result<Self> {
+    pub async fn load(install: &Install, template: Template, cgroup: Option<&Cgroup>) -> Result<Self> {
         let Template { size, saved, disk } = template;
         let (process, mut control) = monitor::spawn(install).await?;
         control.send(Request::Load { saved, disk }).await?;
@@ -57,13 +53,7 @@ impl Frozen {
         let (near, channel) = Channel::pair()?;
         self.control.call(Request::Freeze { channel, seal: None }).await?;
         let (process, control) = monitor::greet(near).await?;
-        Ok(Self {
-            process,
-            control,
-            size: self.size,
-            layers: self.layers.clone(),
-            pause: self.pause,
-        })
+        Ok(Self { process, control, size: self.size, layers: self.layers.clone(), pause: self.pause })
     }
 
     /// On return the guest has its new identity, clock and entropy, and no container has run yet.
@@ -75,14 +65,10 @@ impl Frozen {
         }
         let Self { process, control, size, layers, .. } = self;
         let disk = files::disk_layer()?;
-        let vm =
-            Vm::launch(process, control, size, layers, disk, tap, &console, Request::Thaw).await?;
+        let vm = Vm::launch(process, control, size, layers, disk, tap, &console, Request::Thaw).await?;
         let woken = timeout(THAW_DEADLINE, vm.agent().become_pod(identity)).await;
         woken.unwrap_or_else(|late| Err(late.into())).with_context(|| {
-            format!(
-                "the guest did not wake up; its console ends with {}",
-                files::console_tail(&console)
-            )
+            format!("the guest did not wake up; its console ends with {}", files::console_tail(&console))
         })?;
         Ok(vm)
     }
@@ -111,12 +97,6 @@ impl Frozen {
     pub fn from_parcel(parcel: Parcel) -> Result<Self> {
         let Parcel { channel, pidfd, pid, size, layers, pause } = parcel;
         let process = Process::new(Pid::from_raw(pid), pidfd.into_inner()?)?;
-        Ok(Self {
-            process,
-            control: Control::new(Channel::new(channel.into_inner()?)?),
-            size,
-            layers,
-            pause,
-        })
+        Ok(Self { process, control: Control::new(Channel::new(channel.into_inner()?)?), size, layers, pause })
     }
 }

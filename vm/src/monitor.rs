@@ -46,9 +46,7 @@ pub async fn spawn(install: &Install) -> Result<(Process, Control)> {
         }
         Err(error) => {
             let _ = child.start_kill();
-            Err(error.context(
-                String::from_utf8_lossy(&child.wait_with_output().await?.stderr).trim().to_owned(),
-            ))
+            Err(error.context(String::from_utf8_lossy(&child.wait_with_output().await?.stderr).trim().to_owned()))
         }
     }
 }
@@ -56,12 +54,8 @@ pub async fn spawn(install: &Install) -> Result<(Process, Control)> {
 /// Awaits the first message of the process that holds the channel's far end.
 pub async fn greet(channel: Channel) -> Result<(Process, Control)> {
     let greeting = timeout(PATIENCE, channel.receive_with_sender()).await;
-    let ((), pid) =
-        greeting.context("the monitor does not start")?.context("the monitor did not start")?;
-    let pidfd = pidfd_open(
-        rustix::process::Pid::from_raw(pid.as_raw()).context("no process")?,
-        PidfdFlags::empty(),
-    )?;
+    let ((), pid) = greeting.context("the monitor does not start")?.context("the monitor did not start")?;
+    let pidfd = pidfd_open(rustix::process::Pid::from_raw(pid.as_raw()).context("no process")?, PidfdFlags::empty())?;
     Ok((Process::new(pid, pidfd)?, Control::new(channel)))
 }
 
@@ -122,12 +116,9 @@ impl Control {
         let mut reply: Reply<()> = Ok(());
         while self.unanswered > 0 {
             let received = timeout(PATIENCE, self.channel.receive()).await;
-            reply =
-                received.context("the monitor does not answer")?.context("the monitor has gone")?;
+            reply = received.context("the monitor does not answer")?.context("the monitor has gone")?;
             self.unanswered -= 1;
         }
-        reply.map_err(|error| {
-            anyhow!("{}", error.escape_debug().take(1000).collect::<String>().replace("\\'", "'"))
-        })
+        reply.map_err(|error| anyhow!("{}", error.escape_debug().take(1000).collect::<String>().replace("\\'", "'")))
     }
 }

@@ -48,31 +48,16 @@ impl Vm {
         console: &File,
         start: impl FnOnce(Resources) -> Request,
     ) -> Result<Self> {
-        let kvm = File::options()
-            .read(true)
-            .write(true)
-            .open("/dev/kvm")
-            .context("cannot open /dev/kvm")?;
+        let kvm = File::options().read(true).write(true).open("/dev/kvm").context("cannot open /dev/kvm")?;
         let (near, far) = UnixStream::pair()?;
         near.set_nonblocking(true)?;
         far.set_nonblocking(true)?;
         let (top, console) = (Fd::new(disk), Fd::new(console.try_clone()?));
         control
-            .call(start(Resources {
-                kvm: Fd::new(kvm),
-                tap,
-                console,
-                disk: top.clone(),
-                agent: Fd::new(far),
-            }))
+            .call(start(Resources { kvm: Fd::new(kvm), tap, console, disk: top.clone(), agent: Fd::new(far) }))
             .await?;
         let agent = Agent::new(near.try_into()?);
-        Ok(Self {
-            process,
-            agent,
-            size,
-            state: Arc::new(Mutex::new(State { control, top, layers })),
-        })
+        Ok(Self { process, agent, size, state: Arc::new(Mutex::new(State { control, top, layers })) })
     }
 
     pub fn agent(&self) -> &Agent {
@@ -93,27 +78,15 @@ impl Vm {
         let mut placed = Vec::new();
         for node::Layer { id, file } in layers {
             let length = rustix::fs::fstat(&file)?.st_size as u64;
-            let slot =
-                state.layers.iter().position(|known| *known == id).unwrap_or(state.layers.len());
-            ensure!(
-                slot < IMAGE_SLOTS.into(),
-                "a pod can have at most {IMAGE_SLOTS} different image layers"
-            );
-            ensure!(
-                length <= IMAGE_SLOT_BYTES,
-                "an image layer is larger than {} GiB",
-                IMAGE_SLOT_BYTES >> 30
-            );
+            let slot = state.layers.iter().position(|known| *known == id).unwrap_or(state.layers.len());
+            ensure!(slot < IMAGE_SLOTS.into(), "a pod can have at most {IMAGE_SLOTS} different image layers");
+            ensure!(length <= IMAGE_SLOT_BYTES, "an image layer is larger than {} GiB", IMAGE_SLOT_BYTES >> 30);
             if slot == state.layers.len() {
                 state.control.send(Request::Attach { slot: slot as u8, file }).await?;
                 state.layers.push(id);
                 state.control.answer().await?;
             }
-            placed.push(guest::Layer {
-                slot: slot as u8,
-                offset: slot as u64 * IMAGE_SLOT_BYTES,
-                length,
-            });
+            placed.push(guest::Layer { slot: slot as u8, offset: slot as u64 * IMAGE_SLOT_BYTES, length });
         }
         Ok(placed)
     }
@@ -155,9 +128,7 @@ impl State {
             self.control.answer().await
         }
         .await;
-        let resumed = in_time(agent.resume_workload())
-            .await
-            .context("the guest cannot resume its containers");
+        let resumed = in_time(agent.resume_workload()).await.context("the guest cannot resume its containers");
         forked.and(resumed).map(|()| (near, began.elapsed()))
     }
 }

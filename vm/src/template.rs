@@ -25,16 +25,12 @@ pub async fn build_template(install: &Install, size: Size) -> Result<Template> {
 
     let boot = async {
         let start = |resources| Request::Boot { size, kernel, initrd, resources };
-        let vm =
-            Vm::launch(process, control, size, Vec::new(), disk, None, &console, start).await?;
+        let vm = Vm::launch(process, control, size, Vec::new(), disk, None, &console, start).await?;
         timeout(BOOT_DEADLINE, vm.agent().ping()).await.context("the guest does not answer")??;
         anyhow::Ok(vm)
     };
     let vm = boot.await.with_context(|| {
-        format!(
-            "this node's KVM cannot boot a guest (its console ends with {})",
-            files::console_tail(&console)
-        )
+        format!("this node's KVM cannot boot a guest (its console ends with {})", files::console_tail(&console))
     })?;
     let mut frozen = vm.freeze().await?;
     drop(vm);
@@ -42,17 +38,10 @@ pub async fn build_template(install: &Install, size: Size) -> Result<Template> {
     let memory = files::in_memory()?;
     memory.set_len(size.memory)?;
     let written = Saved { memory: Fd::new(memory), state: Fd::new(files::in_memory()?) };
-    frozen
-        .control
-        .call(Request::Save(written.clone()))
-        .await
-        .context("cannot save the template")?;
+    frozen.control.call(Request::Save(written.clone())).await.context("cannot save the template")?;
     // Once its only writer has gone, no monitor can change what every other one maps.
     frozen.process.kill().await;
-    let saved = Saved {
-        memory: files::read_only(written.memory)?,
-        state: files::read_only(written.state)?,
-    };
+    let saved = Saved { memory: files::read_only(written.memory)?, state: files::read_only(written.state)? };
     Ok(Template { size, saved, disk: sealed_disk })
 }
 
@@ -67,11 +56,7 @@ pub async fn format_disk(disk: &File) -> Result<()> {
         .output()
         .await
         .context("cannot run mke2fs")?;
-    ensure!(
-        output.status.success(),
-        "mke2fs failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    ensure!(output.status.success(), "mke2fs failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }
 

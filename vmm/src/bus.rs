@@ -63,20 +63,11 @@ pub struct Backends {
 }
 
 impl Bus {
-    pub fn new(
-        vm: &Arc<VmFd>,
-        memory: &'static GuestMemoryMmap,
-        state: &BusState,
-        host: Backends,
-    ) -> Result<Self> {
+    pub fn new(vm: &Arc<VmFd>, memory: &'static GuestMemoryMmap, state: &BusState, host: Backends) -> Result<Self> {
         let mut slots = Slots { vm, memory, state, taken: 0 };
         let serial_interrupt = Interrupt { vm: vm.clone(), line: SERIAL_IRQ };
         Ok(Self {
-            console: Mutex::new(console::open(
-                &state.console,
-                serial_interrupt,
-                host.console.into_inner()?,
-            )?),
+            console: Mutex::new(console::open(&state.console, serial_interrupt, host.console.into_inner()?)?),
             disk: slots.take("disk", Block(host.disk))?,
             images: slots.take("images", Block(host.images))?,
             net: slots.take("net", Net::new(host.tap.map(Fd::into_inner).transpose()?))?,
@@ -95,11 +86,7 @@ impl Bus {
         BusState {
             console: ConsoleState(lock(&self.console).state()),
             vsock: self.vsock.mmio.with_device(|vsock| vsock.save()),
-            virtio: self
-                .virtio()
-                .iter()
-                .map(|slot| (slot.name.to_owned(), slot.mmio.save()))
-                .collect(),
+            virtio: self.virtio().iter().map(|slot| (slot.name.to_owned(), slot.mmio.save())).collect(),
         }
     }
 
@@ -109,9 +96,7 @@ impl Bus {
     }
 
     pub fn kernel_arguments(&self) -> String {
-        let describe = |slot: &Slot<_>| {
-            format!("virtio_mmio.device=4K@{:#x}:{}", slot.address, slot.interrupt.line)
-        };
+        let describe = |slot: &Slot<_>| format!("virtio_mmio.device=4K@{:#x}:{}", slot.address, slot.interrupt.line);
         self.virtio().map(describe).join(" ")
     }
 

@@ -107,21 +107,12 @@ fn handle(phase: Phase, request: Request, owner: &OwnedFd) -> Result<Outcome> {
             Ok(ForkResult::Child) => Outcome::Forked(frozen, channel),
             parent => Outcome::Answer(Phase::Frozen(frozen), parent.map(drop)),
         }),
-        (Phase::Running(machine), Request::Freeze { channel, seal: Some(seal) }) => {
-            freeze(machine, channel, seal)
-        }
+        (Phase::Running(machine), Request::Freeze { channel, seal: Some(seal) }) => freeze(machine, channel, seal),
         (Phase::Running(machine), Request::Attach { slot, file }) => {
-            let result = machine
-                .bus
-                .images
-                .mmio
-                .with_device(|block| block.0.attach(slot, file.into_inner()?));
+            let result = machine.bus.images.mmio.with_device(|block| block.0.attach(slot, file.into_inner()?));
             Ok(Outcome::Answer(Phase::Running(machine), result))
         }
-        (phase, _) => Ok(Outcome::Answer(
-            phase,
-            Err(anyhow!("the monitor's state does not allow this request")),
-        )),
+        (phase, _) => Ok(Outcome::Answer(phase, Err(anyhow!("the monitor's state does not allow this request")))),
     }
 }
 
@@ -133,8 +124,7 @@ fn freeze(mut machine: Machine, channel: Fd, seal: Seal) -> Result<Outcome> {
     match machine.save(&vcpus).and_then(|state| Ok((state, fork_here()?))) {
         Ok((state, ForkResult::Child)) => {
             // Standard output is the null device; standard error was the source's console log.
-            let disowned =
-                dup2_stderr(io::stdout()).map_err(Into::into).and_then(|()| machine.disown(vcpus));
+            let disowned = dup2_stderr(io::stdout()).map_err(Into::into).and_then(|()| machine.disown(vcpus));
             // An error must not be answered from here, since the channel is still the parent's.
             let (memory, disk, images) = disowned.unwrap_or_else(|error| crate::exit_with(error));
             Ok(Outcome::Forked(Box::new(Frozen { memory, state, disk, images }), channel))
@@ -163,20 +153,12 @@ impl Frozen {
     fn load(saved: Saved, disk: Fd) -> Result<Self> {
         let file: File = saved.state.into_inner()?;
         let length = file.metadata()?.len();
-        ensure!(
-            length <= MAX_STATE_BYTES,
-            "the saved state has {length} bytes, over the limit of {MAX_STATE_BYTES}"
-        );
+        ensure!(length <= MAX_STATE_BYTES, "the saved state has {length} bytes, over the limit of {MAX_STATE_BYTES}");
         let mut bytes = vec![0; length as usize];
         file.read_exact_at(&mut bytes, 0)?;
         let state: State = rmp_serde::from_slice(&bytes).context("the saved state is damaged")?;
         let memory = Memory::load(state.memory_bytes, &saved.memory.into_inner()?)?;
-        Ok(Self {
-            memory,
-            state,
-            disk: Layered::new(disk.into_inner()?)?,
-            images: Images::default(),
-        })
+        Ok(Self { memory, state, disk: Layered::new(disk.into_inner()?)?, images: Images::default() })
     }
 
     fn save(&self, saved: Saved) -> Result<()> {

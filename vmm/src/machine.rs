@@ -49,36 +49,19 @@ pub struct State {
 
 impl Machine {
     pub fn boot(size: Size, kernel: File, initrd: File, kvm: Fd, host: Backends) -> Result<Self> {
-        ensure!(
-            (1..=MAX_VCPUS).contains(&size.vcpus),
-            "a VM has 1 to {MAX_VCPUS} vCPUs, not {}",
-            size.vcpus
-        );
+        ensure!((1..=MAX_VCPUS).contains(&size.vcpus), "a VM has 1 to {MAX_VCPUS} vCPUs, not {}", size.vcpus);
         let kvm = open_kvm(kvm)?;
-        let mut machine =
-            Self::assemble(&kvm, Memory::new(size.memory)?, &BusState::default(), host)?;
-        let vcpus = (0..size.vcpus)
-            .map(|id| Vcpu::new(&kvm, &machine.vm, id, size.vcpus))
-            .collect::<Result<Vec<_>>>()?;
-        boot::prepare(
-            machine.memory.guest,
-            &vcpus[0].fd,
-            size.vcpus,
-            kernel,
-            initrd,
-            &machine.bus.kernel_arguments(),
-        )?;
+        let mut machine = Self::assemble(&kvm, Memory::new(size.memory)?, &BusState::default(), host)?;
+        let vcpus =
+            (0..size.vcpus).map(|id| Vcpu::new(&kvm, &machine.vm, id, size.vcpus)).collect::<Result<Vec<_>>>()?;
+        boot::prepare(machine.memory.guest, &vcpus[0].fd, size.vcpus, kernel, initrd, &machine.bus.kernel_arguments())?;
         machine.start(vcpus)?;
         Ok(machine)
     }
 
     /// Builds a new KVM VM over memory that this process already has.
     pub fn thaw(memory: Memory, state: &State, kvm: Fd, host: Backends) -> Result<Self> {
-        ensure!(
-            (1..=MAX_VCPUS.into()).contains(&state.vcpus.len()),
-            "the state has {} vCPUs",
-            state.vcpus.len()
-        );
+        ensure!((1..=MAX_VCPUS.into()).contains(&state.vcpus.len()), "the state has {} vCPUs", state.vcpus.len());
         let mut machine = Self::assemble(&open_kvm(kvm)?, memory, &state.bus, host)?;
         let vm = &machine.vm;
         let vcpus = (0..).zip(&state.vcpus).map(|(id, vcpu)| Vcpu::restore(vm, id, vcpu));
@@ -135,15 +118,11 @@ impl Machine {
                 count => count?,
             };
             let tokens = events[..count].iter().map(EpollEvent::data);
-            let ready = tokens.clone().filter(|&token| token != CONTROL).map(|token| {
-                (
-                    token as u32 as usize,
-                    if token & FROM_HOST == 0 { Cause::Guest } else { Cause::Host },
-                )
-            });
-            for (index, cause) in
-                ready.chain(retrying.filter(|_| count == 0).map(|index| (index, Cause::Retry)))
-            {
+            let ready = tokens
+                .clone()
+                .filter(|&token| token != CONTROL)
+                .map(|token| (token as u32 as usize, if token & FROM_HOST == 0 { Cause::Guest } else { Cause::Host }));
+            for (index, cause) in ready.chain(retrying.filter(|_| count == 0).map(|index| (index, Cause::Retry))) {
                 let slot = slots[index];
                 if slot.mmio.process(slot.name, cause) {
                     slot.interrupt.raise()?;
@@ -161,20 +140,12 @@ impl Machine {
     }
 
     pub fn resume(&self, vcpus: Vec<Vcpu>) -> Result<()> {
-        self.threads
-            .iter()
-            .zip(vcpus)
-            .try_for_each(|(thread, vcpu)| thread.run(vcpu, self.bus.clone()))
+        self.threads.iter().zip(vcpus).try_for_each(|(thread, vcpu)| thread.run(vcpu, self.bus.clone()))
     }
 
     pub fn save(&self, parked: &[Vcpu]) -> Result<State> {
-        let vcpus = parked
-            .iter()
-            .map(Vcpu::save)
-            .collect::<Result<_>>()
-            .context("cannot read a vCPU's state")?;
-        let mut interrupt_controllers =
-            [0, 1, 2].map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
+        let vcpus = parked.iter().map(Vcpu::save).collect::<Result<_>>().context("cannot read a vCPU's state")?;
+        let mut interrupt_controllers = [0, 1, 2].map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
         interrupt_controllers.iter_mut().try_for_each(|chip| self.vm.get_irqchip(chip))?;
         Ok(State {
             memory_bytes: self.memory.guest.iter().map(GuestMemoryRegion::len).sum(),
@@ -190,8 +161,7 @@ impl Machine {
         drop(parked);
         // The threads and their timers do not exist here, and a thread may have held its channel's lock.
         std::mem::forget(self.threads);
-        let (disk, images) =
-            Arc::into_inner(self.bus).context("a parked vCPU still holds the bus")?.into_disks();
+        let (disk, images) = Arc::into_inner(self.bus).context("a parked vCPU still holds the bus")?.into_disks();
         Ok((self.memory, disk, images))
     }
 }

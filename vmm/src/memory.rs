@@ -33,9 +33,7 @@ impl Memory {
         );
         let flags = PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new mapping, at an address of the kernel's choice.
-        let mapped = unsafe {
-            libc::mmap(std::ptr::null_mut(), length + HUGE_PAGE, PROTECTION, flags, -1, 0)
-        };
+        let mapped = unsafe { libc::mmap(std::ptr::null_mut(), length + HUGE_PAGE, PROTECTION, flags, -1, 0) };
         let mapped = Errno::result(mapped).context("cannot map guest RAM")?.cast::<u8>();
         // KVM uses a huge page only where the host and guest addresses are aligned alike.
         let start = mapped.wrapping_add(mapped.align_offset(HUGE_PAGE));
@@ -44,14 +42,11 @@ impl Memory {
 
         let low = length.min(GAP as usize);
         let parts = [(0, 0, low), (ABOVE_GAP, low, length - low)];
-        let regions =
-            parts.into_iter().filter(|part| part.2 > 0).map(|(address, offset, length)| {
-                // SAFETY: the part lies inside the mapping, which is never unmapped.
-                let region =
-                    unsafe { MmapRegion::build_raw(start.add(offset), length, PROTECTION, flags) }?;
-                GuestRegionMmap::new(region, GuestAddress(address))
-                    .context("guest RAM overflows the address space")
-            });
+        let regions = parts.into_iter().filter(|part| part.2 > 0).map(|(address, offset, length)| {
+            // SAFETY: the part lies inside the mapping, which is never unmapped.
+            let region = unsafe { MmapRegion::build_raw(start.add(offset), length, PROTECTION, flags) }?;
+            GuestRegionMmap::new(region, GuestAddress(address)).context("guest RAM overflows the address space")
+        });
         let guest = GuestMemoryMmap::from_regions(regions.collect::<Result<_>>()?)?;
         Ok(Self { guest: Box::leak(Box::new(guest)), start, length })
     }
@@ -71,14 +66,7 @@ impl Memory {
             // SAFETY: the range lies inside guest RAM, which nothing refers to yet. The mapping is
             // private, and whoever saved the file has sealed it, so only this process changes these pages.
             let mapped = unsafe {
-                libc::mmap(
-                    memory.start.add(data as usize).cast(),
-                    length,
-                    PROTECTION,
-                    flags,
-                    file.as_raw_fd(),
-                    data,
-                )
+                libc::mmap(memory.start.add(data as usize).cast(), length, PROTECTION, flags, file.as_raw_fd(), data)
             };
             Errno::result(mapped).context("cannot map the saved memory")?;
         }
@@ -93,8 +81,7 @@ impl Memory {
         let bytes = unsafe { std::slice::from_raw_parts(self.start, self.length) };
         for (index, block) in bytes.chunks(HUGE_PAGE).enumerate() {
             if block.chunks(PAGE).any(|page| page != [0; PAGE]) {
-                file.write_all_at(block, (index * HUGE_PAGE) as u64)
-                    .context("cannot write guest memory")?;
+                file.write_all_at(block, (index * HUGE_PAGE) as u64).context("cannot write guest memory")?;
             }
         }
         Ok(())
@@ -105,9 +92,7 @@ impl Memory {
 pub fn release(pages: &VolatileSlice) -> Result<()> {
     ensure!(pages.len().is_multiple_of(PAGE), "a range of free pages ends inside a page");
     // SAFETY: the slice is guest RAM, which is only ever accessed as volatile bytes of any value.
-    let result = unsafe {
-        libc::madvise(pages.ptr_guard_mut().as_ptr().cast(), pages.len(), libc::MADV_DONTNEED)
-    };
+    let result = unsafe { libc::madvise(pages.ptr_guard_mut().as_ptr().cast(), pages.len(), libc::MADV_DONTNEED) };
     Errno::result(result).map(drop).context("cannot release free pages")
 }
 
@@ -134,10 +119,7 @@ mod tests {
         assert_eq!(lseek(&file, 0, Whence::SeekData), Ok(6 << 20));
 
         Memory::load(16 << 20, &file).unwrap().guest.write_obj(9u64, address).unwrap();
-        assert_eq!(
-            Memory::load(16 << 20, &file).unwrap().guest.read_obj::<u64>(address).unwrap(),
-            7
-        );
+        assert_eq!(Memory::load(16 << 20, &file).unwrap().guest.read_obj::<u64>(address).unwrap(), 7);
         assert!(Memory::load(4 << 20, &file).is_err());
     }
 }

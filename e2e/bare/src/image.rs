@@ -14,8 +14,7 @@ pub const PYTHON: &str = "lab.test/python:latest";
 /// The top layer comes first.
 pub async fn layers(image: &str) -> Result<Vec<Layer>> {
     let details = json(Command::new("crictl").args(["inspecti", image]))?;
-    let chain =
-        details["info"]["chainID"].as_str().with_context(|| format!("{image} has no chain id"))?;
+    let chain = details["info"]["chainID"].as_str().with_context(|| format!("{image} has no chain id"))?;
     let view = format!("tiffin-bare-{}", std::process::id());
     let snapshots = || {
         let mut command = Command::new("ctr");
@@ -28,19 +27,13 @@ pub async fn layers(image: &str) -> Result<Vec<Layer>> {
     // One layer is a bind mount, and several are an overlay.
     let mount = &mounts[0];
     let mut options = mount["Options"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    let lower =
-        options.find_map(|option| option.strip_prefix("lowerdir=")).or(mount["Source"].as_str());
-    let directories =
-        lower.context("the snapshot has no mount")?.split(':').map(PathBuf::from).collect();
+    let lower = options.find_map(|option| option.strip_prefix("lowerdir=")).or(mount["Source"].as_str());
+    let directories = lower.context("the snapshot has no mount")?.split(':').map(PathBuf::from).collect();
     Ok(Channel::connect(Path::new(node::SOCKET))?.call(&Request::Layers(directories)).await?)
 }
 
 fn json(command: &mut Command) -> Result<Value> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(
-        output.status.success(),
-        "{command:?} failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
     Ok(serde_json::from_slice(&output.stdout)?)
 }

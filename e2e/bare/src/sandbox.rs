@@ -26,16 +26,11 @@ impl Sandbox {
         Self::start_in(home("source")?, template, layers, args).await
     }
 
-    pub async fn start_in(
-        home: Home,
-        template: &Template,
-        layers: &[Layer],
-        args: &[&str],
-    ) -> Result<Self> {
+    pub async fn start_in(home: Home, template: &Template, layers: &[Layer], args: &[&str]) -> Result<Self> {
         let vm = Frozen::load(&crate::install(), template.clone(), None).await?.thaw(home).await?;
-        let (layers, container, agent) =
-            (vm.attach(layers.to_vec()).await?, container(args)?, vm.agent());
-        let ((), main) = tokio::try_join!(biased; agent.create(container.clone(), layers), agent.start(CONTAINER, false))?;
+        let (layers, container, agent) = (vm.attach(layers.to_vec()).await?, container(args)?, vm.agent());
+        let ((), main) =
+            tokio::try_join!(biased; agent.create(container.clone(), layers), agent.start(CONTAINER, false))?;
         Ok(Self { vm, main, container, unread: Vec::new() })
     }
 
@@ -59,14 +54,9 @@ impl Sandbox {
     pub async fn line(&mut self) -> Result<String> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                return Ok(String::from_utf8(self.unread.drain(..=end).collect())?
-                    .trim_end()
-                    .into());
+                return Ok(String::from_utf8(self.unread.drain(..=end).collect())?.trim_end().into());
             }
-            match timeout(DEADLINE, self.main.next())
-                .await
-                .context("the container prints no line")??
-            {
+            match timeout(DEADLINE, self.main.next()).await.context("the container prints no line")?? {
                 Output::Stdout(bytes) | Output::Stderr(bytes) => self.unread.extend(bytes),
                 Output::Exit(exit) => bail!("the container has ended: {exit:?}"),
             }
@@ -78,12 +68,7 @@ impl Sandbox {
 pub async fn sh(agent: &Agent, script: &str) -> Result<String> {
     let run = timeout(DEADLINE, agent.run(CONTAINER, &["sh", "-c", script])).await;
     let finished = run.with_context(|| format!("`{script}` does not end"))??;
-    ensure!(
-        finished.exit.code == 0,
-        "`{script}`: {:?}: {}",
-        finished.exit,
-        String::from_utf8_lossy(&finished.stderr)
-    );
+    ensure!(finished.exit.code == 0, "`{script}`: {:?}: {}", finished.exit, String::from_utf8_lossy(&finished.stderr));
     Ok(String::from_utf8(finished.stdout)?.trim().into())
 }
 
@@ -95,8 +80,7 @@ pub fn home(hostname: &str) -> Result<Home> {
 
 /// Root, with the kernel's usual file systems and a writable root.
 pub fn container(args: &[&str]) -> Result<Container> {
-    let mount =
-        |kind, destination| json!({ "type": kind, "source": kind, "destination": destination });
+    let mount = |kind, destination| json!({ "type": kind, "source": kind, "destination": destination });
     let spec = json!({
         "ociVersion": "1.2.0",
         "root": { "path": "rootfs", "readonly": false },
@@ -110,10 +94,5 @@ pub fn container(args: &[&str]) -> Result<Container> {
         "linux": {},
     });
     let spec = serde_json::from_value(spec)?;
-    Ok(Container {
-        name: CONTAINER.into(),
-        spec,
-        mounts: Vec::new(),
-        pid_namespace: PidNamespace::Own,
-    })
+    Ok(Container { name: CONTAINER.into(), spec, mounts: Vec::new(), pid_namespace: PidNamespace::Own })
 }

@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use tiffin_proto::guest::{
-    Answer, Control, Event, Frame, MAX_EVENT, MAX_REQUEST, Output, Request, WINDOW, cost,
-    split_frame,
+    Answer, Control, Event, Frame, MAX_EVENT, MAX_REQUEST, Output, Request, WINDOW, cost, split_frame,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -134,8 +133,7 @@ impl Shared {
             ensure!(reader.read_buf(&mut inbox).await? > 0, "the VM has closed it");
             let mut rest = &inbox[..];
             while let Some(frame) = split_frame(&mut rest, MAX_EVENT)? {
-                self.state()
-                    .deliver(Frame::decode(frame).context("it sent a malformed message")?)?;
+                self.state().deliver(Frame::decode(frame).context("it sent a malformed message")?)?;
             }
             inbox.drain(..inbox.len() - rest.len());
         }
@@ -144,25 +142,16 @@ impl Shared {
 
 impl State {
     fn check_open(&self) -> Result<()> {
-        self.ended.as_ref().map_or(Ok(()), |reason| {
-            bail!("the connection to the guest's agent has ended: {reason}")
-        })
+        self.ended.as_ref().map_or(Ok(()), |reason| bail!("the connection to the guest's agent has ended: {reason}"))
     }
 
     fn queue(&mut self, id: u64, body: Request) -> Result<()> {
         self.check_open()?;
-        let steers_workload = matches!(
-            body,
-            Request::Ping
-                | Request::StopWorkload
-                | Request::ResumeWorkload
-                | Request::BecomePod { .. }
-        );
+        let steers_workload =
+            matches!(body, Request::Ping | Request::StopWorkload | Request::ResumeWorkload | Request::BecomePod { .. });
         let queue = self.deferred.as_mut().filter(|_| !steers_workload).unwrap_or(&mut self.outbox);
         ensure!(queue.len() < MAX_UNSENT, "the guest's agent does not read its requests");
-        Frame { id, body: &body }
-            .encode(queue, MAX_REQUEST)
-            .context("cannot send to the guest's agent")?;
+        Frame { id, body: &body }.encode(queue, MAX_REQUEST).context("cannot send to the guest's agent")?;
         match body {
             Request::StopWorkload => _ = self.deferred.get_or_insert_default(),
             Request::ResumeWorkload => self.outbox.extend(self.deferred.take().unwrap_or_default()),
@@ -178,17 +167,12 @@ impl State {
             (Event::Done(result), false) => result.is_err() || !route.is_process,
             (Event::Output(Output::Exit(_)), true) => true,
             (Event::Output(Output::Stdout(chunk) | Output::Stderr(chunk)), true) => {
-                route.output_credit = route
-                    .output_credit
-                    .checked_sub(cost(chunk))
-                    .context("it sent output beyond its credit")?;
+                route.output_credit =
+                    route.output_credit.checked_sub(cost(chunk)).context("it sent output beyond its credit")?;
                 false
             }
             (&Event::Credit(credit), true) => {
-                ensure!(
-                    credit <= WINDOW - route.input_credit.available_permits(),
-                    "it gave credit beyond the window"
-                );
+                ensure!(credit <= WINDOW - route.input_credit.available_permits(), "it gave credit beyond the window");
                 route.input_credit.add_permits(credit);
                 return Ok(());
             }
@@ -229,12 +213,7 @@ impl Exchange {
     }
 
     fn ended(&self) -> Error {
-        self.connection
-            .shared
-            .state()
-            .check_open()
-            .err()
-            .unwrap_or_else(|| anyhow!("the process has exited"))
+        self.connection.shared.state().check_open().err().unwrap_or_else(|| anyhow!("the process has exited"))
     }
 }
 

@@ -54,10 +54,7 @@ impl Process {
         }
         if self.consumed >= WINDOW / 2 {
             // If the connection has ended, that is reported after the output that did arrive.
-            let _ = self
-                .exchange
-                .connection
-                .control(self.exchange.id, Control::Credit(mem::take(&mut self.consumed)));
+            let _ = self.exchange.connection.control(self.exchange.id, Control::Credit(mem::take(&mut self.consumed)));
         }
         Ok(output)
     }
@@ -71,10 +68,7 @@ impl Process {
                 Output::Stderr(chunk) => stderr.extend(chunk),
                 Output::Exit(exit) => return Ok(Finished { stdout, stderr, exit }),
             }
-            ensure!(
-                stdout.len() + stderr.len() <= MAX_COLLECTED,
-                "the process wrote over {MAX_COLLECTED} bytes"
-            );
+            ensure!(stdout.len() + stderr.len() <= MAX_COLLECTED, "the process wrote over {MAX_COLLECTED} bytes");
         }
     }
 }

@@ -51,12 +51,9 @@ pub fn prepare(
     params.hdr.cmdline_size = command_line.len() as u32;
     params.hdr.ramdisk_image = initrd_address as u32;
     params.hdr.ramdisk_size = initrd_length as u32;
-    let regions = memory
-        .iter()
-        .map(|region| region.start_addr().0.max(HIGH_MEMORY)..region.last_addr().0 + 1);
+    let regions = memory.iter().map(|region| region.start_addr().0.max(HIGH_MEMORY)..region.last_addr().0 + 1);
     for (index, ram) in std::iter::once(0..MP_TABLE).chain(regions).enumerate() {
-        params.e820_table[index] =
-            boot_e820_entry { addr: ram.start, size: ram.end - ram.start, type_: 1 };
+        params.e820_table[index] = boot_e820_entry { addr: ram.start, size: ram.end - ram.start, type_: 1 };
         params.e820_entries += 1;
     }
     memory.write_obj(params, GuestAddress(BOOT_PARAMS))?;
@@ -74,8 +71,7 @@ fn enter_long_mode(memory: &GuestMemoryMmap, vcpu: &VcpuFd) -> Result<()> {
     memory.write_obj(middle | PRESENT_WRITABLE, GuestAddress(top))?;
     memory.write_obj(directory | PRESENT_WRITABLE, GuestAddress(middle))?;
     for page in 0..512 {
-        memory
-            .write_obj(page << 21 | LARGE | PRESENT_WRITABLE, GuestAddress(directory + page * 8))?;
+        memory.write_obj(page << 21 | LARGE | PRESENT_WRITABLE, GuestAddress(directory + page * 8))?;
     }
     // The protocol wants code at selector 0x10 and data at 0x18.
     memory.write_obj([0u64, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff], GuestAddress(GDT))?;

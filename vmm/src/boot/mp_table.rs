@@ -37,8 +37,7 @@ pub fn build(vcpus: u8) -> Vec<u8> {
     table[7] = checksum(&table);
 
     let address = MP_TABLE as u32 + POINTER_BYTES;
-    let mut pointer =
-        [b"_MP_".as_slice(), &address.to_le_bytes(), &[1, REVISION], &[0; 6]].concat();
+    let mut pointer = [b"_MP_".as_slice(), &address.to_le_bytes(), &[1, REVISION], &[0; 6]].concat();
     pointer[10] = checksum(&pointer);
     [pointer, table].concat()
 }

@@ -1,9 +1,7 @@
 //! What the guest learns about its CPU: the host's features, less those whose state a freeze would lose.
 
 use anyhow::Result;
-use kvm_bindings::{
-    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
-};
+use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, Kvm};
 
 const TOPOLOGY: u32 = 0xb;
@@ -44,16 +42,7 @@ pub fn for_vcpu(kvm: &Kvm, id: u8, count: u8) -> Result<CpuId> {
     }
     for (index, (eax, ebx)) in (0..).zip([(0, 1), (core_bits, count)]) {
         let (flags, ecx) = (KVM_CPUID_FLAG_SIGNIFCANT_INDEX, (index + 1) << 8 | index);
-        cpuid.push(kvm_cpuid_entry2 {
-            function: TOPOLOGY,
-            index,
-            flags,
-            eax,
-            ebx,
-            ecx,
-            edx: id,
-            padding: [0; 3],
-        })?;
+        cpuid.push(kvm_cpuid_entry2 { function: TOPOLOGY, index, flags, eax, ebx, ecx, edx: id, padding: [0; 3] })?;
     }
     Ok(cpuid)
 }

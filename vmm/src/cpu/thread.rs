@@ -40,9 +40,7 @@ impl VcpuThread {
         // The length of the kernel's signal set, and an empty one.
         let nothing_blocked: [u32; 3] = [8, 0, 0];
         // SAFETY: the kernel reads the length and then that many bytes, all within the array.
-        Errno::result(unsafe {
-            ioctl_with_ref(&vcpu.fd, KVM_SET_SIGNAL_MASK(), &nothing_blocked)
-        })?;
+        Errno::result(unsafe { ioctl_with_ref(&vcpu.fd, KVM_SET_SIGNAL_MASK(), &nothing_blocked) })?;
 
         let (work, next_work) = sync_channel::<(Vcpu, Arc<Bus>)>(1);
         let (park, parked) = sync_channel(1);
@@ -57,17 +55,9 @@ impl VcpuThread {
                 let _ = park.send(vcpu);
             }
         };
-        std::thread::Builder::new()
-            .stack_size(STACK_BYTES)
-            .spawn(body)
-            .context("cannot start a vCPU thread")?;
-        let notify =
-            SigevNotify::SigevThreadId { signal: KICK, thread_id: announced.recv()?, si_value: 0 };
-        Ok(Self {
-            work,
-            parked,
-            kick: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?,
-        })
+        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(body).context("cannot start a vCPU thread")?;
+        let notify = SigevNotify::SigevThreadId { signal: KICK, thread_id: announced.recv()?, si_value: 0 };
+        Ok(Self { work, parked, kick: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))? })
     }
 
     pub fn run(&self, vcpu: Vcpu, bus: Arc<Bus>) -> Result<()> {
@@ -76,9 +66,7 @@ impl VcpuThread {
 
     /// Asks a running thread to park. Follow it with [`Self::parked`].
     pub fn kick(&mut self) -> Result<()> {
-        Ok(self
-            .kick
-            .set(Expiration::OneShot(Duration::from_nanos(1).into()), TimerSetTimeFlags::empty())?)
+        Ok(self.kick.set(Expiration::OneShot(Duration::from_nanos(1).into()), TimerSetTimeFlags::empty())?)
     }
 
     pub fn parked(&self) -> Result<Vcpu> {
@@ -107,8 +95,5 @@ fn run_until_kicked(vcpu: &mut Vcpu, bus: &Bus) -> Result<()> {
 fn take_kick() -> bool {
     let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: both pointers are valid for the call, and the signal's details may be left out.
-    unsafe {
-        libc::sigtimedwait(SigSet::from(KICK).as_ref(), std::ptr::null_mut(), &at_once)
-            == KICK as i32
-    }
+    unsafe { libc::sigtimedwait(SigSet::from(KICK).as_ref(), std::ptr::null_mut(), &at_once) == KICK as i32 }
 }

@@ -18,11 +18,7 @@ impl Images {
     /// A slot is filled once, since the guest caches what it has read.
     pub fn attach(&mut self, slot: u8, file: File) -> Result<()> {
         ensure!(slot < IMAGE_SLOTS, "a pod can have at most {IMAGE_SLOTS} different image layers");
-        ensure!(
-            file.metadata()?.len() <= IMAGE_SLOT_BYTES,
-            "an image layer is over {} GiB",
-            IMAGE_SLOT_BYTES >> 30
-        );
+        ensure!(file.metadata()?.len() <= IMAGE_SLOT_BYTES, "an image layer is over {} GiB", IMAGE_SLOT_BYTES >> 30);
         ensure!(!self.0.contains_key(&slot.into()), "image slot {slot} is taken");
         self.0.insert(slot.into(), file);
         Ok(())

@@ -43,12 +43,7 @@ impl Layered {
     pub fn new(base: File) -> Result<Self> {
         let bytes = base.metadata()?.len();
         ensure!(bytes <= MAX_BYTES, "the disk is over {} GiB", MAX_BYTES >> 30);
-        Ok(Self {
-            bytes,
-            layers: [(BASE, Layer { file: base, blocks: 0 })].into(),
-            top: BASE,
-            map: BTreeMap::new(),
-        })
+        Ok(Self { bytes, layers: [(BASE, Layer { file: base, blocks: 0 })].into(), top: BASE, map: BTreeMap::new() })
     }
 
     /// Swaps the top layer's file for the same one, opened read-only.
@@ -60,9 +55,8 @@ impl Layered {
 
     /// Puts an empty file on top of a sealed disk.
     pub fn push(&mut self, file: File) -> Result<()> {
-        self.top = (1..=LayerId::MAX)
-            .find(|id| !self.layers.contains_key(id))
-            .context("the disk has too many layers")?;
+        self.top =
+            (1..=LayerId::MAX).find(|id| !self.layers.contains_key(id)).context("the disk has too many layers")?;
         self.layers.insert(self.top, Layer { file, blocks: 0 });
         Ok(())
     }
@@ -74,8 +68,7 @@ impl Layered {
     /// Copies the smallest sealed layer into the top one if there are too many.
     pub fn compact(&mut self) -> io::Result<()> {
         let sealed = self.layers.iter().filter(|(id, _)| ![BASE, self.top].contains(id));
-        let smallest =
-            sealed.min_by_key(|(_, layer)| layer.blocks).filter(|_| self.layers.len() > MAX_LAYERS);
+        let smallest = sealed.min_by_key(|(_, layer)| layer.blocks).filter(|_| self.layers.len() > MAX_LAYERS);
         let Some((&smallest, _)) = smallest else { return Ok(()) };
         let mut buffer = [0; BLOCK as usize];
         for page in self.map.keys().copied().collect::<Vec<_>>() {
@@ -91,9 +84,7 @@ impl Layered {
     }
 
     fn holder(&self, block: u64) -> LayerId {
-        self.map
-            .get(&(block / BLOCKS_PER_PAGE))
-            .map_or(BASE, |page| page[(block % BLOCKS_PER_PAGE) as usize])
+        self.map.get(&(block / BLOCKS_PER_PAGE)).map_or(BASE, |page| page[(block % BLOCKS_PER_PAGE) as usize])
     }
 
     fn assign(&mut self, blocks: Range<u64>, holder: LayerId) {
@@ -102,8 +93,7 @@ impl Layered {
             if before == holder {
                 continue;
             }
-            let page =
-                self.map.entry(block / BLOCKS_PER_PAGE).or_insert_with(|| Box::new([BASE; _]));
+            let page = self.map.entry(block / BLOCKS_PER_PAGE).or_insert_with(|| Box::new([BASE; _]));
             page[(block % BLOCKS_PER_PAGE) as usize] = holder;
             self.layers.entry(holder).and_modify(|layer| layer.blocks += u64::from(holder != BASE));
             self.layers.entry(before).and_modify(|layer| layer.blocks -= u64::from(before != BASE));
@@ -131,8 +121,7 @@ impl Disk for Layered {
         while block < end {
             let holder = self.holder(block);
             let run = (block..end).take_while(|&next| self.holder(next) == holder).count();
-            into.take(run * BLOCK as usize)
-                .read_all_at(&self.layers[&holder].file, block * BLOCK)?;
+            into.take(run * BLOCK as usize).read_all_at(&self.layers[&holder].file, block * BLOCK)?;
             block += run as u64;
         }
         Ok(())
@@ -170,14 +159,8 @@ mod tests {
         /// What `fork()` and a thaw do.
         fn fork(&mut self) -> Self {
             let disk = &mut self.0;
-            disk.seal(
-                File::open(format!("/proc/self/fd/{}", disk.layers[&disk.top].file.as_raw_fd()))
-                    .unwrap(),
-            );
-            let copy = |layer: &Layer| Layer {
-                file: layer.file.try_clone().unwrap(),
-                blocks: layer.blocks,
-            };
+            disk.seal(File::open(format!("/proc/self/fd/{}", disk.layers[&disk.top].file.as_raw_fd())).unwrap());
+            let copy = |layer: &Layer| Layer { file: layer.file.try_clone().unwrap(), blocks: layer.blocks };
             let layers = disk.layers.iter().map(|(id, layer)| (*id, copy(layer))).collect();
             let mut clone = Layered { layers, map: disk.map.clone(), ..*disk };
             for disk in [disk, &mut clone] {
@@ -206,8 +189,7 @@ mod tests {
         let mut most_layers = 0;
         for _ in 0..3000 {
             let member = rng.usize(..family.len());
-            let (disk, first, count) =
-                (&mut family[member], rng.usize(..BLOCKS - 4), rng.usize(1..=4));
+            let (disk, first, count) = (&mut family[member], rng.usize(..BLOCKS - 4), rng.usize(1..=4));
             let (offset, bytes) = ((FIRST + first as u64) * BLOCK, count * BLOCK as usize);
             match rng.u8(..10) {
                 0..4 => {

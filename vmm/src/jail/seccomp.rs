@@ -7,9 +7,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use libc::*;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
-};
+use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule};
 
 #[rustfmt::skip]
 const ALWAYS: &[c_long] = &[
@@ -51,14 +49,8 @@ pub fn install() -> Result<()> {
     let kvm = KVM_REQUESTS.iter().map(|number| u64::from(kvm_bindings::KVMIO) << 8 | number);
     allowed.insert(SYS_ioctl, any_of(1, MaskedEq(0xffff), kvm)?);
     // Not F_SETOWN, which would direct a signal at another process.
-    allowed.insert(
-        SYS_fcntl,
-        any_of(1, Eq, [F_DUPFD_CLOEXEC, F_GETFD].map(|command| command as u64))?,
-    );
-    allowed.insert(
-        SYS_madvise,
-        any_of(2, Eq, [MADV_DONTNEED, MADV_HUGEPAGE].map(|advice| advice as u64))?,
-    );
+    allowed.insert(SYS_fcntl, any_of(1, Eq, [F_DUPFD_CLOEXEC, F_GETFD].map(|command| command as u64))?);
+    allowed.insert(SYS_madvise, any_of(2, Eq, [MADV_DONTNEED, MADV_HUGEPAGE].map(|advice| advice as u64))?);
     for call in [SYS_mmap, SYS_mprotect] {
         allowed.insert(call, any_of(2, MaskedEq(PROT_EXEC as u64), [0])?);
     }
@@ -69,31 +61,17 @@ pub fn install() -> Result<()> {
     allowed.insert(SYS_clone, any_of(0, Eq, [fork as u64, thread as u64])?);
 
     // A filter cannot read the flags of `clone3`. Told that it is missing, the C library uses `clone`.
-    apply(
-        [(SYS_clone3, Vec::new())].into(),
-        SeccompAction::Errno(ENOSYS as u32),
-        SeccompAction::Allow,
-    )?;
+    apply([(SYS_clone3, Vec::new())].into(), SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow)?;
     apply(allowed, SeccompAction::Allow, SeccompAction::KillProcess)
 }
 
-fn any_of(
-    argument: u8,
-    test: SeccompCmpOp,
-    values: impl IntoIterator<Item = u64>,
-) -> Result<Vec<SeccompRule>> {
-    let condition =
-        |value| SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test.clone(), value);
+fn any_of(argument: u8, test: SeccompCmpOp, values: impl IntoIterator<Item = u64>) -> Result<Vec<SeccompRule>> {
+    let condition = |value| SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test.clone(), value);
     values.into_iter().map(|value| Ok(SeccompRule::new(vec![condition(value)?])?)).collect()
 }
 
-fn apply(
-    rules: BTreeMap<c_long, Vec<SeccompRule>>,
-    listed: SeccompAction,
-    others: SeccompAction,
-) -> Result<()> {
-    let program: BpfProgram =
-        SeccompFilter::new(rules, others, listed, seccompiler::TargetArch::x86_64)?.try_into()?;
+fn apply(rules: BTreeMap<c_long, Vec<SeccompRule>>, listed: SeccompAction, others: SeccompAction) -> Result<()> {
+    let program: BpfProgram = SeccompFilter::new(rules, others, listed, seccompiler::TargetArch::x86_64)?.try_into()?;
     Ok(seccompiler::apply_filter(&program)?)
 }
 
@@ -128,11 +106,8 @@ mod tests {
     fn files_sockets_signals_and_other_processes_are_out_of_reach() {
         assert!(survives(SYS_write, 0, 0));
         assert!(survives(SYS_ioctl, 0xae80, 0));
-        let forbidden =
-            [SYS_openat, SYS_socket, SYS_connect, SYS_execve, SYS_kill, SYS_tgkill, SYS_pidfd_open];
-        for call in
-            forbidden.into_iter().chain([SYS_ptrace, SYS_process_vm_readv, SYS_unshare, SYS_clone])
-        {
+        let forbidden = [SYS_openat, SYS_socket, SYS_connect, SYS_execve, SYS_kill, SYS_tgkill, SYS_pidfd_open];
+        for call in forbidden.into_iter().chain([SYS_ptrace, SYS_process_vm_readv, SYS_unshare, SYS_clone]) {
             assert!(!survives(call, 0, 0), "call {call} is allowed");
         }
         assert!(!survives(SYS_fcntl, F_SETOWN.into(), 0));

@@ -13,16 +13,10 @@ pub struct Balloon;
 
 impl Device for Balloon {
     fn describe(&self) -> Description {
-        Description {
-            kind: VIRTIO_ID_BALLOON,
-            features: &[FREE_PAGE_REPORTING],
-            queues: 3,
-            busy: false,
-        }
+        Description { kind: VIRTIO_ID_BALLOON, features: &[FREE_PAGE_REPORTING], queues: 3, busy: false }
     }
 
     fn process(&mut self, rings: &mut [Ring], _: Cause) -> Result<()> {
-        rings[REPORTS]
-            .serve(|chain| chain.writable.slices().try_for_each(crate::memory::release).map(|()| 0))
+        rings[REPORTS].serve(|chain| chain.writable.slices().try_for_each(crate::memory::release).map(|()| 0))
     }
 }

@@ -42,8 +42,7 @@ impl<D: Disk> Device for Block<D> {
         rings[0].serve(|Chain { readable, writable, .. }| {
             let [kind, sector] = readable.get::<[u64; 2]>()?;
             let room = writable.len();
-            let reply =
-                writable.take(room.checked_sub(1).context("a request has no room for its status")?);
+            let reply = writable.take(room.checked_sub(1).context("a request has no room for its status")?);
             let status = match self.execute(kind as u32, sector, readable, reply) {
                 Ok(()) => VIRTIO_BLK_S_OK,
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
@@ -56,13 +55,7 @@ impl<D: Disk> Device for Block<D> {
 }
 
 impl<D: Disk> Block<D> {
-    fn execute(
-        &mut self,
-        kind: u32,
-        sector: u64,
-        request: &mut Buffers,
-        reply: Buffers,
-    ) -> io::Result<()> {
+    fn execute(&mut self, kind: u32, sector: u64, request: &mut Buffers, reply: Buffers) -> io::Result<()> {
         if request.len().max(reply.len()) > MAX_REQUEST_BYTES {
             return Err(io::ErrorKind::InvalidInput.into());
         }
@@ -80,13 +73,8 @@ impl<D: Disk> Block<D> {
 
     /// Accepts only whole blocks inside the disk.
     fn offset(&self, sector: u64, bytes: u64) -> io::Result<u64> {
-        let inside =
-            |offset: &u64| offset.checked_add(bytes).is_some_and(|end| end <= self.0.bytes());
+        let inside = |offset: &u64| offset.checked_add(bytes).is_some_and(|end| end <= self.0.bytes());
         let whole = |offset: &u64| (offset | bytes).is_multiple_of(BLOCK);
-        sector
-            .checked_mul(SECTOR)
-            .filter(inside)
-            .filter(whole)
-            .ok_or(io::ErrorKind::InvalidInput.into())
+        sector.checked_mul(SECTOR).filter(inside).filter(whole).ok_or(io::ErrorKind::InvalidInput.into())
     }
 }

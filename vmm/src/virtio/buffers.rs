@@ -49,9 +49,7 @@ impl<'a> Buffers<'a> {
             return Err(io::Error::other("a request is shorter than its header"));
         }
         let (mut value, mut done) = (T::zeroed(), 0);
-        self.consume(size_of::<T>(), |slice| {
-            done += slice.copy_to(&mut value.as_mut_slice()[done..])
-        });
+        self.consume(size_of::<T>(), |slice| done += slice.copy_to(&mut value.as_mut_slice()[done..]));
         Ok(value)
     }
 
@@ -67,16 +65,12 @@ impl<'a> Buffers<'a> {
 
     pub fn read_from(&mut self, source: impl AsFd) -> io::Result<usize> {
         // SAFETY: see `transfer`.
-        self.transfer(|vectors, count| unsafe {
-            libc::readv(source.as_fd().as_raw_fd(), vectors, count)
-        })
+        self.transfer(|vectors, count| unsafe { libc::readv(source.as_fd().as_raw_fd(), vectors, count) })
     }
 
     pub fn write_to(&mut self, sink: impl AsFd) -> io::Result<usize> {
         // SAFETY: see `transfer`.
-        self.transfer(|vectors, count| unsafe {
-            libc::writev(sink.as_fd().as_raw_fd(), vectors, count)
-        })
+        self.transfer(|vectors, count| unsafe { libc::writev(sink.as_fd().as_raw_fd(), vectors, count) })
     }
 
     /// Fills the buffers, with zeros where the file has ended.
@@ -85,10 +79,7 @@ impl<'a> Buffers<'a> {
         while !self.is_empty() {
             let at = (end - self.length as u64) as i64;
             // SAFETY: see `transfer`.
-            if self.transfer(|vectors, count| unsafe {
-                libc::preadv(file.as_raw_fd(), vectors, count, at)
-            })? == 0
-            {
+            if self.transfer(|vectors, count| unsafe { libc::preadv(file.as_raw_fd(), vectors, count, at) })? == 0 {
                 self.zero();
             }
         }
@@ -100,10 +91,7 @@ impl<'a> Buffers<'a> {
         while !self.is_empty() {
             let at = (end - self.length as u64) as i64;
             // SAFETY: see `transfer`.
-            if self.transfer(|vectors, count| unsafe {
-                libc::pwritev(file.as_raw_fd(), vectors, count, at)
-            })? == 0
-            {
+            if self.transfer(|vectors, count| unsafe { libc::pwritev(file.as_raw_fd(), vectors, count, at) })? == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
         }

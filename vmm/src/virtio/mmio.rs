@@ -7,9 +7,7 @@ use anyhow::{Result, ensure};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_config::{
-    VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_NEEDS_RESET, VIRTIO_F_VERSION_1,
-};
+use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_NEEDS_RESET, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::QueueT;
@@ -20,8 +18,7 @@ use super::ring::{RING_SIZE, RingState};
 use super::{Cause, Device, Ring};
 use crate::bus::lock;
 
-const TRANSPORT_FEATURES: [u32; 3] =
-    [VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC];
+const TRANSPORT_FEATURES: [u32; 3] = [VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC];
 
 pub struct Mmio<D: ?Sized> {
     /// One for all queues. It is watched for edges, and never read.
@@ -53,21 +50,12 @@ pub struct MmioState {
 }
 
 impl<D: Device> Mmio<D> {
-    pub fn new(
-        device: D,
-        memory: &'static GuestMemoryMmap,
-        state: Option<&MmioState>,
-    ) -> Result<Self> {
+    pub fn new(device: D, memory: &'static GuestMemoryMmap, state: Option<&MmioState>) -> Result<Self> {
         let queues = device.describe().queues;
-        ensure!(
-            state.is_none_or(|state| state.rings.len() == queues),
-            "the saved state has other queues"
-        );
-        let rings =
-            (0..queues).map(|index| Ring::new(memory, state.map(|state| &state.rings[index])));
+        ensure!(state.is_none_or(|state| state.rings.len() == queues), "the saved state has other queues");
+        let rings = (0..queues).map(|index| Ring::new(memory, state.map(|state| &state.rings[index])));
         let registers = state.map(|state| state.registers).unwrap_or_default();
-        let inner =
-            Inner { registers, rings: rings.collect::<Result<_>>()?, has_failed: false, device };
+        let inner = Inner { registers, rings: rings.collect::<Result<_>>()?, has_failed: false, device };
         Ok(Self { doorbell: EventFd::new(EFD_NONBLOCK)?, inner: Mutex::new(inner) })
     }
 
@@ -78,14 +66,7 @@ impl<D: Device> Mmio<D> {
 
 impl<D: Device + ?Sized> Mmio<D> {
     /// Reports the doorbell to `events` as `guest`, and the device's host side as `host`.
-    pub fn connect(
-        &self,
-        vm: &VmFd,
-        address: u64,
-        events: &Epoll,
-        guest: u64,
-        host: u64,
-    ) -> Result<()> {
+    pub fn connect(&self, vm: &VmFd, address: u64, events: &Epoll, guest: u64, host: u64) -> Result<()> {
         let device = &lock(&self.inner).device;
         if device.describe().busy {
             let notify = IoEventAddress::Mmio(address + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY));
@@ -93,10 +74,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         }
         let readable = EpollFlags::EPOLLET | EpollFlags::EPOLLIN;
         // SAFETY: the doorbell is open, and outlives this borrow.
-        events.add(
-            unsafe { BorrowedFd::borrow_raw(self.doorbell.as_raw_fd()) },
-            EpollEvent::new(readable, guest),
-        )?;
+        events.add(unsafe { BorrowedFd::borrow_raw(self.doorbell.as_raw_fd()) }, EpollEvent::new(readable, guest))?;
         if let Some(fd) = device.host() {
             events.add(fd, EpollEvent::new(readable | EpollFlags::EPOLLOUT, host))?;
         }
@@ -116,10 +94,7 @@ impl<D: Device + ?Sized> Mmio<D> {
 
     pub fn save(&self) -> MmioState {
         let inner = lock(&self.inner);
-        MmioState {
-            registers: inner.registers,
-            rings: inner.rings.iter().map(Ring::save).collect(),
-        }
+        MmioState { registers: inner.registers, rings: inner.rings.iter().map(Ring::save).collect() }
     }
 
     /// Gives the device a turn, and says whether the guest is owed an interrupt.
@@ -147,9 +122,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         let offset = offset as u32;
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
             let config = lock(&self.inner).device.config();
-            data.iter_mut()
-                .zip(config.into_iter().skip(start as usize))
-                .for_each(|(to, from)| *to = from);
+            data.iter_mut().zip(config.into_iter().skip(start as usize)).for_each(|(to, from)| *to = from);
         } else if let Ok(data) = <&mut [u8; 4]>::try_from(data) {
             *data = match offset {
                 // The line is not shared and no configuration ever changes, so an interrupt has one
@@ -182,8 +155,7 @@ impl<D: Device + ?Sized> Mmio<D> {
 
 impl<D: Device + ?Sized> Inner<D> {
     fn is_live(&self) -> bool {
-        self.registers.status & (VIRTIO_CONFIG_S_DRIVER_OK | VIRTIO_CONFIG_S_NEEDS_RESET)
-            == VIRTIO_CONFIG_S_DRIVER_OK
+        self.registers.status & (VIRTIO_CONFIG_S_DRIVER_OK | VIRTIO_CONFIG_S_NEEDS_RESET) == VIRTIO_CONFIG_S_DRIVER_OK
     }
 
     fn read(&self, register: u32) -> u32 {
@@ -195,10 +167,7 @@ impl<D: Device + ?Sized> Inner<D> {
             VIRTIO_MMIO_DEVICE_ID => description.kind,
             VIRTIO_MMIO_DEVICE_FEATURES => {
                 let features = description.features.iter().chain(&TRANSPORT_FEATURES);
-                features
-                    .filter(|&bit| bit / 32 == self.registers.offered_word)
-                    .map(|bit| 1 << (bit % 32))
-                    .sum()
+                features.filter(|&bit| bit / 32 == self.registers.offered_word).map(|bit| 1 << (bit % 32)).sum()
             }
             VIRTIO_MMIO_QUEUE_NUM_MAX => ring.map_or(0, |_| RING_SIZE.into()),
             VIRTIO_MMIO_QUEUE_READY => ring.is_some_and(|ring| ring.queue.ready()).into(),
@@ -227,24 +196,12 @@ impl<D: Device + ?Sized> Inner<D> {
             }
             (VIRTIO_MMIO_QUEUE_SEL, _) => registers.selected_queue = value,
             (VIRTIO_MMIO_QUEUE_NUM, Some(queue)) => queue.set_size(value as u16),
-            (VIRTIO_MMIO_QUEUE_DESC_LOW, Some(queue)) => {
-                queue.set_desc_table_address(Some(value), None)
-            }
-            (VIRTIO_MMIO_QUEUE_DESC_HIGH, Some(queue)) => {
-                queue.set_desc_table_address(None, Some(value))
-            }
-            (VIRTIO_MMIO_QUEUE_AVAIL_LOW, Some(queue)) => {
-                queue.set_avail_ring_address(Some(value), None)
-            }
-            (VIRTIO_MMIO_QUEUE_AVAIL_HIGH, Some(queue)) => {
-                queue.set_avail_ring_address(None, Some(value))
-            }
-            (VIRTIO_MMIO_QUEUE_USED_LOW, Some(queue)) => {
-                queue.set_used_ring_address(Some(value), None)
-            }
-            (VIRTIO_MMIO_QUEUE_USED_HIGH, Some(queue)) => {
-                queue.set_used_ring_address(None, Some(value))
-            }
+            (VIRTIO_MMIO_QUEUE_DESC_LOW, Some(queue)) => queue.set_desc_table_address(Some(value), None),
+            (VIRTIO_MMIO_QUEUE_DESC_HIGH, Some(queue)) => queue.set_desc_table_address(None, Some(value)),
+            (VIRTIO_MMIO_QUEUE_AVAIL_LOW, Some(queue)) => queue.set_avail_ring_address(Some(value), None),
+            (VIRTIO_MMIO_QUEUE_AVAIL_HIGH, Some(queue)) => queue.set_avail_ring_address(None, Some(value)),
+            (VIRTIO_MMIO_QUEUE_USED_LOW, Some(queue)) => queue.set_used_ring_address(Some(value), None),
+            (VIRTIO_MMIO_QUEUE_USED_HIGH, Some(queue)) => queue.set_used_ring_address(None, Some(value)),
             (VIRTIO_MMIO_QUEUE_READY, Some(queue)) => {
                 queue.set_event_idx(registers.event_index);
                 queue.set_ready(value == 1);

@@ -51,13 +51,8 @@ struct Fields {
 
 impl Ring {
     pub fn new(memory: &'static GuestMemoryMmap, state: Option<&RingState>) -> Result<Self> {
-        let queue =
-            state.map_or_else(|| Queue::new(RING_SIZE), |state| Queue::try_from(state.0))?;
-        ensure!(
-            queue.max_size() == RING_SIZE,
-            "a saved queue has room for {} requests",
-            queue.max_size()
-        );
+        let queue = state.map_or_else(|| Queue::new(RING_SIZE), |state| Queue::try_from(state.0))?;
+        ensure!(queue.max_size() == RING_SIZE, "a saved queue has room for {} requests", queue.max_size());
         Ok(Self { queue, memory, announced: 0, chains_left: 0, bytes_left: 0, cut_short: false })
     }
 
@@ -66,10 +61,7 @@ impl Ring {
     }
 
     pub fn begin_turn(&mut self) -> Result<()> {
-        ensure!(
-            !self.queue.ready() || self.queue.is_valid(self.memory),
-            "a queue lies outside guest RAM"
-        );
+        ensure!(!self.queue.ready() || self.queue.is_valid(self.memory), "a queue lies outside guest RAM");
         (self.announced, self.cut_short) = (self.queue.next_used(), false);
         (self.chains_left, self.bytes_left) = (RING_SIZE, BYTES_PER_TURN);
         Ok(())
@@ -86,10 +78,8 @@ impl Ring {
             return used != self.announced;
         }
         fence(Ordering::SeqCst);
-        let wanted_after =
-            GuestAddress(self.queue.avail_ring() + 4 + 2 * u64::from(self.queue.size()));
-        let passed =
-            |wanted: u16| wanted.wrapping_sub(self.announced) < used.wrapping_sub(self.announced);
+        let wanted_after = GuestAddress(self.queue.avail_ring() + 4 + 2 * u64::from(self.queue.size()));
+        let passed = |wanted: u16| wanted.wrapping_sub(self.announced) < used.wrapping_sub(self.announced);
         self.memory.load(wanted_after, Ordering::Relaxed).is_ok_and(passed)
     }
 
@@ -108,23 +98,17 @@ impl Ring {
         }
         let Some(descriptors) = next else { return Ok(None) };
 
-        let mut chain = Chain {
-            head: descriptors.head_index(),
-            readable: <_>::default(),
-            writable: <_>::default(),
-        };
+        let mut chain = Chain { head: descriptors.head_index(), readable: <_>::default(), writable: <_>::default() };
         let mut ended = false;
         for descriptor in descriptors.take(MAX_DESCRIPTORS) {
             let slice = self.memory.get_slice(descriptor.addr(), descriptor.len() as usize);
-            let side =
-                if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
+            let side = if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
             side.push(slice.context("a request points outside guest RAM")?);
             ended = !descriptor.has_next();
         }
         ensure!(ended, "a request's descriptors loop, break off or are too many");
         self.chains_left -= 1;
-        self.bytes_left =
-            self.bytes_left.saturating_sub(chain.readable.len() + chain.writable.len());
+        self.bytes_left = self.bytes_left.saturating_sub(chain.readable.len() + chain.writable.len());
         Ok(Some(chain))
     }
 

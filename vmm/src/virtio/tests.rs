@@ -35,12 +35,7 @@ fn table(queue: usize) -> u64 {
 impl<D: Device> Driver<D> {
     fn new(device: D) -> Self {
         let (memory, queues) = (Memory::new(RAM).unwrap().guest, device.describe().queues);
-        let driver = Self {
-            mmio: Mmio::new(device, memory, None).unwrap(),
-            memory,
-            offered: [0; 3],
-            descriptors: 0,
-        };
+        let driver = Self { mmio: Mmio::new(device, memory, None).unwrap(), memory, offered: [0; 3], descriptors: 0 };
         for queue in 0..queues {
             driver.set(VIRTIO_MMIO_QUEUE_SEL, queue as u32);
             driver.set(VIRTIO_MMIO_QUEUE_NUM, QUEUE_SIZE.into());
@@ -55,8 +50,7 @@ impl<D: Device> Driver<D> {
 
     /// The same guest over a new device, by way of the saved state's bytes.
     fn thaw(&mut self, device: D) {
-        let state =
-            rmp_serde::from_slice(&rmp_serde::to_vec_named(&self.mmio.save()).unwrap()).unwrap();
+        let state = rmp_serde::from_slice(&rmp_serde::to_vec_named(&self.mmio.save()).unwrap()).unwrap();
         self.mmio = Mmio::new(device, self.memory, Some(&state)).unwrap();
     }
 
@@ -76,15 +70,10 @@ impl<D: Device> Driver<D> {
         for &(address, length, flags) in chain {
             let index = u64::from(self.descriptors % QUEUE_SIZE);
             self.descriptors += 1;
-            let rest = u64::from(length)
-                | u64::from(flags) << 32
-                | u64::from(self.descriptors % QUEUE_SIZE) << 48;
-            self.memory
-                .write_obj([address, rest], GuestAddress(table(queue) + 16 * index))
-                .unwrap();
+            let rest = u64::from(length) | u64::from(flags) << 32 | u64::from(self.descriptors % QUEUE_SIZE) << 48;
+            self.memory.write_obj([address, rest], GuestAddress(table(queue) + 16 * index)).unwrap();
         }
-        let (available, slot) =
-            (table(queue) + 0x1000, u64::from(self.offered[queue] % QUEUE_SIZE));
+        let (available, slot) = (table(queue) + 0x1000, u64::from(self.offered[queue] % QUEUE_SIZE));
         self.offered[queue] += 1;
         self.memory.write_obj(head, GuestAddress(available + 4 + 2 * slot)).unwrap();
         self.memory.write_obj(self.offered[queue], GuestAddress(available + 2)).unwrap();
@@ -95,9 +84,7 @@ impl<D: Device> Driver<D> {
         self.mmio.process("tested", Cause::Host);
         let used = table(queue) + 0x2000;
         let count: u16 = self.memory.read_obj(GuestAddress(used + 2)).unwrap();
-        (0..u64::from(count))
-            .map(|index| self.memory.read_obj(GuestAddress(used + 8 + 8 * index)).unwrap())
-            .collect()
+        (0..u64::from(count)).map(|index| self.memory.read_obj(GuestAddress(used + 8 + 8 * index)).unwrap()).collect()
     }
 
     fn store(&self, address: u64, bytes: &[u8]) {
@@ -114,14 +101,7 @@ impl<D: Device> Driver<D> {
     fn block_request(&mut self, kind: u32, sector: u64) -> u32 {
         self.memory.write_obj([kind.into(), sector], GuestAddress(BUFFERS)).unwrap();
         let direction = if kind == VIRTIO_BLK_T_IN { WRITE } else { 0 };
-        self.offer(
-            0,
-            &[
-                (BUFFERS, 16, NEXT),
-                (BUFFERS + 4096, 4096, NEXT | direction),
-                (BUFFERS + 16, 1, WRITE),
-            ],
-        );
+        self.offer(0, &[(BUFFERS, 16, NEXT), (BUFFERS + 4096, 4096, NEXT | direction), (BUFFERS + 16, 1, WRITE)]);
         assert_eq!(self.completed(0).len(), usize::from(self.offered[0]));
         self.load(BUFFERS + 16, 1)[0].into()
     }
@@ -157,10 +137,7 @@ fn a_disk_keeps_blocks_and_refuses_what_is_outside_or_read_only() {
     for sector in [1, 2048, u64::MAX - 7] {
         assert_eq!(driver.block_request(VIRTIO_BLK_T_OUT, sector), VIRTIO_BLK_S_IOERR);
     }
-    assert_eq!(
-        Driver::new(Block(Images::default())).block_request(VIRTIO_BLK_T_OUT, 0),
-        VIRTIO_BLK_S_IOERR
-    );
+    assert_eq!(Driver::new(Block(Images::default())).block_request(VIRTIO_BLK_T_OUT, 0), VIRTIO_BLK_S_IOERR);
 }
 
 #[test]
@@ -222,12 +199,7 @@ fn s3_a_thaw_resets_the_old_stream_and_then_opens_a_new_one() {
 #[test]
 fn e10_a_chain_that_loops_or_leaves_ram_stops_its_device() {
     let looped = [(BUFFERS, 1, NEXT); QUEUE_SIZE as usize];
-    for chain in [
-        &looped[..],
-        &[(RAM - 1, 2, WRITE)],
-        &[(BUFFERS, u32::MAX, WRITE)],
-        &[(u64::MAX, 1, WRITE)],
-    ] {
+    for chain in [&looped[..], &[(RAM - 1, 2, WRITE)], &[(BUFFERS, u32::MAX, WRITE)], &[(u64::MAX, 1, WRITE)]] {
         let mut driver = Driver::new(Entropy);
         driver.offer(0, chain);
         assert_eq!(driver.completed(0), []);
@@ -242,22 +214,14 @@ fn e10_random_requests_and_register_writes_never_panic() {
         let survivors = (0..200).filter(|_| {
             let mut driver = Driver::new(make());
             for _ in 0..rng.usize(1..20) {
-                let small =
-                    std::iter::repeat_with(|| if rng.u8(..4) == 0 { rng.u8(..12) } else { 0 });
+                let small = std::iter::repeat_with(|| if rng.u8(..4) == 0 { rng.u8(..12) } else { 0 });
                 driver.store(BUFFERS, &small.take(64).collect::<Vec<_>>());
                 let mut length = || [0, 1, 16, 44, 4096, rng.u32(..70_000)][rng.usize(..6)];
-                let chain = [
-                    (BUFFERS, length(), NEXT),
-                    (BUFFERS, length(), NEXT | WRITE),
-                    (BUFFERS, length(), WRITE),
-                ];
+                let chain = [(BUFFERS, length(), NEXT), (BUFFERS, length(), NEXT | WRITE), (BUFFERS, length(), WRITE)];
                 driver.offer(rng.usize(..3), &chain[rng.usize(..2)..]);
                 match rng.u8(..10) {
                     0 => driver.set(rng.u32(..0x110) & !3, rng.u32(..) >> rng.u32(..32)),
-                    1 => driver.store(
-                        table(rng.usize(..3)) + 0x1000 * rng.u64(..2) + rng.u64(..64),
-                        &[rng.u8(..)],
-                    ),
+                    1 => driver.store(table(rng.usize(..3)) + 0x1000 * rng.u64(..2) + rng.u64(..64), &[rng.u8(..)]),
                     _ => driver.mmio.read(rng.u64(..0x1000), &mut [0; 8][..rng.usize(..=8)]),
                 }
                 driver.mmio.process("battered", Cause::Host);

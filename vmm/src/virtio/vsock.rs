@@ -92,18 +92,7 @@ impl Vsock {
         let ports = (state.port % (1 << 30) + 1, VSOCK_PORT);
         let notices = [((state.port, VSOCK_PORT), RESET), (ports, REQUEST)].into();
         let phase = Phase::Connecting;
-        Self {
-            socket,
-            ports,
-            phase,
-            notices,
-            readable: true,
-            sent: 0,
-            limit: 0,
-            consumed: 0,
-            reported: 0,
-            partial: 0,
-        }
+        Self { socket, ports, phase, notices, readable: true, sent: 0, limit: 0, consumed: 0, reported: 0, partial: 0 }
     }
 
     pub fn save(&self) -> VsockState {
@@ -112,9 +101,7 @@ impl Vsock {
 
     fn notify(&mut self, ports: Ports, operation: u16) {
         let notice = (ports, operation);
-        if (ports == self.ports || self.notices.len() < MAX_NOTICES)
-            && !self.notices.contains(&notice)
-        {
+        if (ports == self.ports || self.notices.len() < MAX_NOTICES) && !self.notices.contains(&notice) {
             self.notices.push_back(notice);
         }
     }
@@ -235,8 +222,7 @@ impl Device for Vsock {
             }
             rings[TRANSMIT].complete(&[(chain.head, 0)])?;
         }
-        while (!self.notices.is_empty()
-            || self.phase == Phase::Open && self.readable && self.credit() > 0)
+        while (!self.notices.is_empty() || self.phase == Phase::Open && self.readable && self.credit() > 0)
             && let Some(mut chain) = rings[RECEIVE].pop()?
         {
             match self.next_packet(&mut chain.writable)? {
