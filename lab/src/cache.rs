@@ -37,11 +37,7 @@ pub fn lock(name: &str) -> Result<File> {
 }
 
 /// The directory that `build` fills for these inputs. It is built once, and appears whole or not at all.
-pub fn product(
-    name: &str,
-    inputs: &[&str],
-    build: impl FnOnce(&Path) -> Result<()>,
-) -> Result<PathBuf> {
+pub fn product(name: &str, inputs: &[&str], build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let finished = root().join(format!("{name}-{}", &sha256(inputs.join("\0"))[..12]));
     let _lock = lock(name)?;
     if !finished.exists() {

@@ -22,10 +22,7 @@ pub fn require_root() -> Result<()> {
 /// Fails with advice unless `program` is on the path.
 pub fn require(program: &str, advice: &str) -> Result<()> {
     let path = env::var_os("PATH").unwrap_or_default();
-    ensure!(
-        env::split_paths(&path).any(|dir| dir.join(program).is_file()),
-        "{program} is not on PATH: {advice}"
-    );
+    ensure!(env::split_paths(&path).any(|dir| dir.join(program).is_file()), "{program} is not on PATH: {advice}");
     Ok(())
 }
 
@@ -33,12 +30,9 @@ pub fn require(program: &str, advice: &str) -> Result<()> {
 pub fn install_packages() -> Result<()> {
     require("apt-get", "the lab runs on Debian 12 or later")?;
     let _lock = cache::lock("apt")?;
-    let known =
-        cmd!("dpkg-query", "--show", "--showformat=${Package} ${db:Status-Status}\n").read()?;
-    let installed: Vec<_> =
-        known.lines().filter_map(|line| line.strip_suffix(" installed")).collect();
-    let missing: Vec<_> =
-        PACKAGES.split_whitespace().filter(|package| !installed.contains(package)).collect();
+    let known = cmd!("dpkg-query", "--show", "--showformat=${Package} ${db:Status-Status}\n").read()?;
+    let installed: Vec<_> = known.lines().filter_map(|line| line.strip_suffix(" installed")).collect();
+    let missing: Vec<_> = PACKAGES.split_whitespace().filter(|package| !installed.contains(package)).collect();
     if missing.is_empty() {
         return Ok(());
     }
@@ -55,12 +49,9 @@ pub fn install_packages() -> Result<()> {
 
 /// The Debian mirror in this machine's apt sources.
 pub fn debian_mirror() -> Result<String> {
-    let mirrors =
-        cmd!("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").read()?;
-    let mirror = mirrors
-        .lines()
-        .next()
-        .context("apt knows no Debian mirror: check its sources, and run apt-get update")?;
+    let mirrors = cmd!("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").read()?;
+    let mirror =
+        mirrors.lines().next().context("apt knows no Debian mirror: check its sources, and run apt-get update")?;
     Ok(mirror.to_owned())
 }
 

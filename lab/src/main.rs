@@ -69,7 +69,10 @@ enum Verb {
 
 fn main() -> ExitCode {
     run(Verb::parse()).map(ExitCode::from).unwrap_or_else(|error| {
-        eprintln!("lab: {error:#}");
+        // As in `hack/lab node -- dmesg | head`.
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            eprintln!("lab: {error:#}");
+        }
         ExitCode::FAILURE
     })
 }
@@ -104,9 +107,7 @@ fn run(verb: Verb) -> Result<u8> {
         Verb::With { command } => {
             product::prepare()?;
             let (lab, _lease) = product::deploy(&Shape::default())?;
-            return lab.inside(|| {
-                Ok(exit_code(lab.command(&command[0])?.args(&command[1..]).tethered().status()?))
-            });
+            return lab.inside(|| Ok(exit_code(lab.command(&command[0])?.args(&command[1..]).tethered().status()?)));
         }
         Verb::Supervise { nodes, memory_gib } => supervisor::supervise(nodes, memory_gib)?,
         Verb::Serve { token_file } => {

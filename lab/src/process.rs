@@ -47,20 +47,12 @@ impl Run for Command {
         let output = output.with_context(|| format!("cannot run {:?}", self.get_program()))?;
         let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
         let stderr = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.status.success(),
-            "{self:?} failed ({}):\n{}",
-            output.status,
-            tail(&(stdout + &stderr))
-        );
+        ensure!(output.status.success(), "{self:?} failed ({}):\n{}", output.status, tail(&(stdout + &stderr)));
         Ok(stdout)
     }
 
     fn loudly(&mut self) -> Result<()> {
-        let status = self
-            .tethered()
-            .status()
-            .with_context(|| format!("cannot run {:?}", self.get_program()))?;
+        let status = self.tethered().status().with_context(|| format!("cannot run {:?}", self.get_program()))?;
         ensure!(status.success(), "{:?} failed ({status})", self.get_program());
         Ok(())
     }
@@ -93,11 +85,7 @@ pub fn join<T>(thread: ScopedJoinHandle<T>) -> T {
 }
 
 /// Polls until `ready` says yes or fails.
-pub fn wait_for(
-    what: &str,
-    limit: Duration,
-    mut ready: impl FnMut() -> Result<bool>,
-) -> Result<()> {
+pub fn wait_for(what: &str, limit: Duration, mut ready: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !ready().with_context(|| format!("while waiting for {what}"))? {
         if start.elapsed() > limit {
@@ -114,8 +102,7 @@ mod tests {
 
     #[test]
     fn a_failure_carries_what_the_command_said() {
-        let error =
-            cmd!("sh", "-c", "echo $((6 * 7)) >&2; exit 3").quietly().unwrap_err().to_string();
+        let error = cmd!("sh", "-c", "echo $((6 * 7)) >&2; exit 3").quietly().unwrap_err().to_string();
         assert!(error.contains("exit status: 3") && error.ends_with("42"), "{error}");
     }
 

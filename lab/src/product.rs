@@ -29,10 +29,7 @@ pub fn binaries() -> PathBuf {
 /// Cargo with one profile and one set of features, so that each dependency is compiled once.
 pub fn cargo(verb: &str) -> Command {
     let mut cargo = Command::new("cargo");
-    cargo
-        .args([verb, "--release", "--workspace"])
-        .env("CARGO_TARGET_DIR", target_dir())
-        .current_dir(cache::checkout());
+    cargo.args([verb, "--release", "--workspace"]).env("CARGO_TARGET_DIR", target_dir()).current_dir(cache::checkout());
     cargo
 }
 
@@ -67,8 +64,7 @@ pub fn install(lab: &Lab) -> Result<()> {
     for node in lab.nodes() {
         let mut receipts = Vec::new();
         for (path, contents) in &files {
-            let (receipt, hash) =
-                (lab.state.installed().join(node.name()).join(path), cache::sha256(contents));
+            let (receipt, hash) = (lab.state.installed().join(node.name()).join(path), cache::sha256(contents));
             if fs::read_to_string(&receipt).ok().as_ref() != Some(&hash) {
                 eprintln!("lab: installing {path} on {}", node.name());
                 lab.put(node, &format!("/opt/tiffin/{path}"), contents)?;
@@ -77,16 +73,11 @@ pub fn install(lab: &Lab) -> Result<()> {
         }
         if binaries().join(DAEMON).exists() {
             let restart = format!("systemctl stop {DAEMON} && rm -f {DAEMON_SOCKET} && ");
-            let script = format!(
-                "{}systemctl start {DAEMON}",
-                if receipts.is_empty() { "" } else { &restart }
-            );
+            let script = format!("{}systemctl start {DAEMON}", if receipts.is_empty() { "" } else { &restart });
             lab.execute(node, &["sh", "-c", &script], io::empty())?;
-            let listening =
-                || Ok(lab.execute(node, &["test", "-S", DAEMON_SOCKET], io::empty()).is_ok());
-            wait_for(DAEMON_SOCKET, Duration::from_secs(120), listening).with_context(|| {
-                format!("see hack/lab node {} -- journalctl -u {DAEMON}", node.0)
-            })?;
+            let listening = || Ok(lab.execute(node, &["test", "-S", DAEMON_SOCKET], io::empty()).is_ok());
+            wait_for(DAEMON_SOCKET, Duration::from_secs(120), listening)
+                .with_context(|| format!("see hack/lab node {} -- journalctl -u {DAEMON}", node.0))?;
         }
         receipts.into_iter().try_for_each(|(receipt, hash)| cache::write(receipt, hash))?;
     }

@@ -40,7 +40,7 @@ pub fn call(
 ) -> Result<u8> {
     stream.set_nodelay(true)?;
     let sender = Mutex::new(stream.try_clone()?);
-    send(&sender, REQUEST, &serde_json::to_vec(&(token, argv))?)?;
+    ensure!(send(&sender, REQUEST, &serde_json::to_vec(&(token, argv))?).is_ok(), "the node hung up");
     thread::spawn(move || pump(stdin, STDIN, &sender).and_then(|()| send(&sender, STDIN, &[])));
     let outcome = relay_output(&stream, stdout, stderr);
     let _ = stream.shutdown(Shutdown::Both);
@@ -79,12 +79,7 @@ fn session(stream: &TcpStream, token: &str) -> Result<()> {
     let (program, args) = argv.split_first().context("no command")?;
     let sender = Mutex::new(stream.try_clone()?);
     let mut command = Command::new(program);
-    command
-        .args(args)
-        .process_group(0)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.args(args).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     match command.spawn() {
         Ok(child) => attend(child, stream, &sender),
         Err(error) => {
@@ -100,8 +95,7 @@ fn session(stream: &TcpStream, token: &str) -> Result<()> {
 fn attend(mut child: Child, stream: &TcpStream, sender: &Mutex<TcpStream>) -> Result<()> {
     let group = Pid::from_raw(child.id() as i32);
     let mut stdin = child.stdin.take();
-    let (stdout, stderr) =
-        child.stdout.take().zip(child.stderr.take()).context("the output is not piped")?;
+    let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("the output is not piped")?;
     let finished = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -150,11 +144,7 @@ fn receive(mut stream: &TcpStream) -> Result<(u8, Vec<u8>)> {
 mod tests {
     use super::*;
 
-    fn run(
-        token: &str,
-        argv: &[&str],
-        stdin: impl Read + Send + 'static,
-    ) -> Result<(u8, String, String)> {
+    fn run(token: &str, argv: &[&str], stdin: impl Read + Send + 'static) -> Result<(u8, String, String)> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let stream = TcpStream::connect(listener.local_addr()?)?;
         thread::spawn(move || serve(&listener, "secret"));
@@ -165,11 +155,7 @@ mod tests {
 
     #[test]
     fn streams_arguments_and_the_exit_code_pass_through() {
-        let outcome = run(
-            "secret",
-            &["sh", "-c", r#"cat; printf %s "$0" >&2; exit 7"#, "a 'b' $c"],
-            &b"input"[..],
-        );
+        let outcome = run("secret", &["sh", "-c", r#"cat; printf %s "$0" >&2; exit 7"#, "a 'b' $c"], &b"input"[..]);
         assert_eq!(outcome.unwrap(), (7, "input".into(), "a 'b' $c".into()));
     }
 

@@ -80,15 +80,8 @@ fn lint() -> Result<()> {
     check(cmd!(python, "-m", "ruff", "format", "--check", "--no-cache"))?;
     let typed = sources(&["*.py", ":!:*/tests/*", ":!:e2e/*"])?;
     if !typed.is_empty() {
-        let mypy = cmd!(
-            python,
-            "-m",
-            "mypy",
-            "--strict",
-            "--scripts-are-modules",
-            "--cache-dir",
-            cache::root().join("mypy")
-        );
+        let mypy =
+            cmd!(python, "-m", "mypy", "--strict", "--scripts-are-modules", "--cache-dir", cache::root().join("mypy"));
         check(mypy.args(typed))?;
     }
     Ok(())
@@ -98,11 +91,7 @@ fn lint() -> Result<()> {
 fn sources(patterns: &[&str]) -> Result<Vec<String>> {
     let git = cmd!("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--");
     let names = git.args(patterns).current_dir(cache::checkout()).read()?;
-    Ok(names
-        .split_terminator('\0')
-        .filter(|name| cache::checkout().join(name).exists())
-        .map(String::from)
-        .collect())
+    Ok(names.split_terminator('\0').filter(|name| cache::checkout().join(name).exists()).map(String::from).collect())
 }
 
 struct TestProgram {
@@ -118,11 +107,7 @@ fn test_programs(targets: &[&str]) -> Result<Vec<TestProgram>> {
     let output = cargo.stderr(Stdio::inherit()).tethered().output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the tests do not compile");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-    Ok(messages
-        .collect::<Result<Vec<_>, _>>()?
-        .iter()
-        .filter_map(TestProgram::from_message)
-        .collect())
+    Ok(messages.collect::<Result<Vec<_>, _>>()?.iter().filter_map(TestProgram::from_message).collect())
 }
 
 impl TestProgram {
@@ -135,12 +120,7 @@ impl TestProgram {
     }
 
     fn count(&self, filter: Option<&str>) -> Result<usize> {
-        Ok(cmd!(self.path, "--list")
-            .args(filter)
-            .read()?
-            .lines()
-            .filter(|line| line.ends_with(": test"))
-            .count())
+        Ok(cmd!(self.path, "--list").args(filter).read()?.lines().filter(|line| line.ends_with(": test")).count())
     }
 
     /// The `node` suite runs on the first node, and the other beside the control plane.
@@ -149,21 +129,12 @@ impl TestProgram {
         let long_forms = selection.all.then_some("TIFFIN_TEST_ALL=1");
         if self.name == "node" {
             lab.push(&self.path, NODE_TESTS)?;
-            let argv: Vec<_> = ["env"]
-                .into_iter()
-                .chain(long_forms)
-                .chain([NODE_TESTS, "--test-threads=1"])
-                .chain(filter)
-                .collect();
+            let argv: Vec<_> =
+                ["env"].into_iter().chain(long_forms).chain([NODE_TESTS, "--test-threads=1"]).chain(filter).collect();
             return Ok(lab.attach(Node(1), &argv, io::empty())? == 0);
         }
         let mut command = lab.command("env")?;
-        command
-            .args(long_forms)
-            .arg(&self.path)
-            .arg("--test-threads=2")
-            .args(filter)
-            .current_dir(&self.package);
+        command.args(long_forms).arg(&self.path).arg("--test-threads=2").args(filter).current_dir(&self.package);
         lab.inside(|| Ok(command.tethered().status()?.success()))
     }
 }

@@ -41,21 +41,13 @@ pub fn node(system: &Path, kubernetes: &Path, containerd: &Path, images: &Path) 
         }
         let (bin, cni) = (tree.join("usr/local/bin"), tree.join("opt/cni/bin"));
         cmd!("install", "-Dt", bin).args(cache::entries(containerd, |_| true)?).quietly()?;
-        cmd!("install", "-Dt", bin, "kubelet", "kube-proxy", "runc")
-            .current_dir(kubernetes)
-            .quietly()?;
-        cmd!("install", "-Dt", cni, "bridge", "host-local", "loopback")
-            .current_dir(kubernetes)
-            .quietly()?;
+        cmd!("install", "-Dt", bin, "kubelet", "kube-proxy", "runc").current_dir(kubernetes).quietly()?;
+        cmd!("install", "-Dt", cni, "bridge", "host-local", "loopback").current_dir(kubernetes).quietly()?;
         let init = tree.join("usr/sbin/lab-init");
         fs::write(&init, INIT)?;
         fs::set_permissions(&init, fs::Permissions::from_mode(0o755))?;
         let archives = cache::entries(images, |_| true)?;
-        contained()
-            .args(["sh", "-c", IMPORT_IMAGES, "import"])
-            .arg(&tree)
-            .args(archives)
-            .quietly()?;
+        contained().args(["sh", "-c", IMPORT_IMAGES, "import"]).arg(&tree).args(archives).quietly()?;
         cmd!("mke2fs", "-t", "ext4", "-m", "0", "-d", tree, out.join("disk"), SIZE).quietly()?;
         Ok(fs::remove_dir_all(tree)?)
     })

@@ -23,18 +23,10 @@ pub fn kernel() -> Result<PathBuf> {
         let tree = source_tree()?;
         let config = out.join("kernel.config");
         fs::write(&config, &requested)?;
-        cmd!("make", format!("KCONFIG_ALLCONFIG={}", config.display()), "allnoconfig")
-            .current_dir(&tree)
-            .quietly()?;
+        cmd!("make", format!("KCONFIG_ALLCONFIG={}", config.display()), "allnoconfig").current_dir(&tree).quietly()?;
         let lost = lost_options(&requested, &cache::read_text(tree.join(".config"))?);
-        ensure!(
-            lost.is_empty(),
-            "these lines of guest/kernel.config did not take effect: {}",
-            lost.join(", ")
-        );
-        cmd!("make", format!("-j{}", thread::available_parallelism()?), "vmlinux")
-            .current_dir(&tree)
-            .quietly()?;
+        ensure!(lost.is_empty(), "these lines of guest/kernel.config did not take effect: {}", lost.join(", "));
+        cmd!("make", format!("-j{}", thread::available_parallelism()?), "vmlinux").current_dir(&tree).quietly()?;
         fs::copy(tree.join("vmlinux"), out.join("vmlinux"))?;
         Ok(())
     })?;
@@ -69,7 +61,7 @@ fn lost_options(requested: &str, actual: &str) -> Vec<String> {
 /// A newc archive with the agent as `/init`, and the console that the kernel opens for it.
 pub fn initrd(agent: &Path) -> Result<Vec<u8>> {
     let agent = stripped(agent)?;
-    let entries: [(&str, u32, (usize, usize), &[u8]); 4] = [
+    let entries: [(_, _, _, &[u8]); 4] = [
         ("dev", libc::S_IFDIR | 0o755, (0, 0), b""),
         ("dev/console", libc::S_IFCHR | 0o600, (5, 1), b""),
         ("init", libc::S_IFREG | 0o755, (0, 0), &agent),
@@ -105,7 +97,8 @@ mod tests {
 
     #[test]
     fn options_that_kconfig_overruled_are_named() {
-        let requested = "# A remark\nCONFIG_A=y\nCONFIG_B=y\nCONFIG_C=8\nCONFIG_D=n\n# CONFIG_E is not set\nCONFIG_F=n\n";
+        let requested =
+            "# A remark\nCONFIG_A=y\nCONFIG_B=y\nCONFIG_C=8\nCONFIG_D=n\n# CONFIG_E is not set\nCONFIG_F=n\n";
         let actual = "CONFIG_A=y\n# CONFIG_B is not set\nCONFIG_C=4\nCONFIG_D=y\nCONFIG_E=y\n";
         assert_eq!(
             lost_options(requested, actual),

@@ -36,14 +36,8 @@ pub fn archives(system: &Path) -> Result<PathBuf> {
             fs::remove_dir_all(tree)?;
 
             let mut image = Image::new(out, "python")?;
-            let excluded = PYTHON_LIBRARIES.into_iter().chain([
-                "./dev/*",
-                "./etc/hostname",
-                "./etc/resolv.conf",
-            ]);
-            image.add_layer(
-                tar(&python).args(excluded.map(|path| format!("--exclude={path}"))).arg("."),
-            )?;
+            let excluded = PYTHON_LIBRARIES.into_iter().chain(["./dev/*", "./etc/hostname", "./etc/resolv.conf"]);
+            image.add_layer(tar(&python).args(excluded.map(|path| format!("--exclude={path}"))).arg("."))?;
             image.add_layer(tar(&python).args(PYTHON_LIBRARIES))?;
             image.finish(&["python3"])
         },
@@ -91,8 +85,7 @@ impl Image {
     fn add_layer(&mut self, tar: &mut Command) -> Result<()> {
         let file = self.layout.join("layer");
         tar.arg("--file").arg(&file).quietly()?;
-        self.layers
-            .push(self.add_blob("application/vnd.oci.image.layer.v1.tar", cache::read(&file)?)?);
+        self.layers.push(self.add_blob("application/vnd.oci.image.layer.v1.tar", cache::read(&file)?)?);
         Ok(fs::remove_file(file)?)
     }
 
@@ -100,9 +93,7 @@ impl Image {
     fn add_blob(&self, media_type: &str, bytes: Vec<u8>) -> Result<Value> {
         let digest = cache::sha256(&bytes);
         cache::write(self.layout.join("blobs/sha256").join(&digest), &bytes)?;
-        Ok(
-            json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": bytes.len()}),
-        )
+        Ok(json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": bytes.len()}))
     }
 
     /// Replaces the layout with its archive.
@@ -114,22 +105,13 @@ impl Image {
             "config": {"Env": [PATH], "Cmd": command},
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
         });
-        let config =
-            self.add_blob("application/vnd.oci.image.config.v1+json", config.to_string().into())?;
+        let config = self.add_blob("application/vnd.oci.image.config.v1+json", config.to_string().into())?;
         let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": self.layers});
         let mut manifest = self.add_blob(MANIFEST, manifest.to_string().into())?;
-        manifest["annotations"] =
-            json!({"io.containerd.image.name": format!("lab.test/{}:latest", self.name)});
-        cache::write(
-            self.layout.join("index.json"),
-            json!({"schemaVersion": 2, "manifests": [manifest]}).to_string(),
-        )?;
+        manifest["annotations"] = json!({"io.containerd.image.name": format!("lab.test/{}:latest", self.name)});
+        cache::write(self.layout.join("index.json"), json!({"schemaVersion": 2, "manifests": [manifest]}).to_string())?;
         let archive = self.layout.with_extension("tar");
-        tar(&self.layout)
-            .arg("--file")
-            .arg(archive)
-            .args(["oci-layout", "index.json", "blobs"])
-            .quietly()?;
+        tar(&self.layout).arg("--file").arg(archive).args(["oci-layout", "index.json", "blobs"]).quietly()?;
         Ok(fs::remove_dir_all(self.layout)?)
     }
 }

@@ -28,24 +28,14 @@ impl Credentials {
         cache::write(self.file("secret"), hex::encode(secret))?;
 
         self.certify("ca", None)?;
-        self.certify(
-            "api",
-            Some(&format!(
-                "IP:{},IP:{},DNS:kubernetes.default.svc",
-                plan::LAB_V4,
-                plan::API_SERVICE
-            )),
-        )?;
+        self.certify("api", Some(&format!("IP:{},IP:{},DNS:kubernetes.default.svc", plan::LAB_V4, plan::API_SERVICE)))?;
         cmd!("openssl", "genrsa", "-out", self.file("accounts.key"), "2048").quietly()?;
-        let mut users =
-            vec![(ADMIN.into(), "system:masters"), (TIFFIN_NODE.into(), "system:serviceaccounts")];
+        let mut users = vec![(ADMIN.into(), "system:masters"), (TIFFIN_NODE.into(), "system:serviceaccounts")];
         for node in Node::all(nodes) {
             self.certify(&node.name(), Some(&format!("IP:{}", node.v4())))?;
             users.push((kubelet(node), "system:nodes"));
         }
-        let lines = users
-            .iter()
-            .map(|(user, group)| Ok(format!("{},{user},{user},{group}\n", self.token(user)?)));
+        let lines = users.iter().map(|(user, group)| Ok(format!("{},{user},{user},{group}\n", self.token(user)?)));
         cache::write(self.file("tokens.csv"), lines.collect::<Result<String>>()?)
     }
 
@@ -73,27 +63,11 @@ impl Credentials {
 
     /// Makes `NAME.key` and `NAME.crt`: a server's if it has addresses, else the authority's.
     fn certify(&self, name: &str, addresses: Option<&str>) -> Result<()> {
-        let openssl = cmd!(
-            "openssl",
-            "req",
-            "-x509",
-            "-noenc",
-            "-days",
-            "3650",
-            "-subj",
-            format!("/CN={name}")
-        );
+        let openssl = cmd!("openssl", "req", "-x509", "-noenc", "-days", "3650", "-subj", format!("/CN={name}"));
         openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]);
         openssl.args(["-keyout", &format!("{name}.key"), "-out", &format!("{name}.crt")]);
         if let Some(addresses) = addresses {
-            openssl.args([
-                "-CA",
-                "ca.crt",
-                "-CAkey",
-                "ca.key",
-                "-addext",
-                "basicConstraints=critical,CA:FALSE",
-            ]);
+            openssl.args(["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=critical,CA:FALSE"]);
             openssl.args(["-addext", &format!("subjectAltName={addresses}")]);
         } else {
             openssl.args(["-addext", "keyUsage=critical,keyCertSign"]);

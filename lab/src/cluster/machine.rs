@@ -35,8 +35,7 @@ const BOOT: &str = "root=/dev/vda rw init=/usr/sbin/lab-init console=ttyS0 logle
     systemd.mask=systemd-udevd.service systemd.mask=systemd-udev-trigger.service \
     systemd.mask=systemd-udevd-kernel.socket systemd.mask=systemd-udevd-control.socket";
 /// Savings that every runtime on the node shares.
-const THRIFT: &str =
-    "mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatchdog cryptomgr.notests";
+const THRIFT: &str = "mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatchdog cryptomgr.notests";
 
 /// An emulated `rep movsb` moves a byte at a time, so the node must not think it fast; and a fifth level of
 /// page tables would lengthen every emulated walk.
@@ -63,21 +62,13 @@ fn pack_settings(state: &State, node: Node) -> Result<PathBuf> {
     }
 
     let (credentials, etc) = (state.credentials(), tree.join("etc/lab"));
-    for (file, user) in
-        [("kubelet", &*credentials::kubelet(node)), ("tiffin-node", credentials::TIFFIN_NODE)]
-    {
-        fs::write(
-            etc.join(format!("{file}.kubeconfig")),
-            credentials.kubeconfig(user, Path::new("/etc/lab/ca.crt"))?,
-        )?;
+    for (file, user) in [("kubelet", &*credentials::kubelet(node)), ("tiffin-node", credentials::TIFFIN_NODE)] {
+        fs::write(etc.join(format!("{file}.kubeconfig")), credentials.kubeconfig(user, Path::new("/etc/lab/ca.crt"))?)?;
     }
     fs::write(etc.join("token"), credentials.token(SHELL_USER)?)?;
     fs::copy(credentials.file("ca.crt"), etc.join("ca.crt"))?;
     for kind in ["crt", "key"] {
-        fs::copy(
-            credentials.file(&format!("{}.{kind}", node.name())),
-            etc.join(format!("node.{kind}")),
-        )?;
+        fs::copy(credentials.file(&format!("{}.{kind}", node.name())), etc.join(format!("node.{kind}")))?;
     }
     fs::create_dir_all(tree.join("usr/local/bin"))?;
     fs::copy("/proc/self/exe", tree.join("usr/local/bin/tiffin-lab"))?;
@@ -102,10 +93,7 @@ fn qemu(system: &Path) -> Command {
 /// QEMU, attached to the tap that has the node's name, with its console on standard output.
 pub fn command(state: &State, node: Node, memory_gib: u32) -> Result<Command> {
     let drive = |file: &Path, mode| {
-        format!(
-            "file={},format=raw,if=virtio,{mode}",
-            file.display().to_string().replace(',', ",,")
-        )
+        format!("file={},format=raw,if=virtio,{mode}", file.display().to_string().replace(',', ",,"))
     };
     let mut qemu = qemu(&state.system());
     let mut cmdline = format!("{BOOT} {THRIFT}");

@@ -38,10 +38,7 @@ impl Lab {
     pub fn find() -> Result<Option<Self>> {
         host::require_root()?;
         let state = State::locate();
-        state
-            .supervisor()
-            .map(|supervisor| Ok(Self { nodes: state.node_count()?, supervisor, state }))
-            .transpose()
+        state.supervisor().map(|supervisor| Ok(Self { nodes: state.node_count()?, supervisor, state })).transpose()
     }
 
     pub fn running() -> Result<Self> {
@@ -50,9 +47,7 @@ impl Lab {
 
     pub fn stop(&self) -> Result<()> {
         kill(self.supervisor, Signal::SIGKILL)?;
-        wait_for("the lab's processes to end", Duration::from_secs(120), || {
-            Ok(kill(self.supervisor, None).is_err())
-        })
+        wait_for("the lab's processes to end", Duration::from_secs(120), || Ok(kill(self.supervisor, None).is_err()))
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = Node> {
@@ -60,22 +55,16 @@ impl Lab {
     }
 
     pub fn node(&self, number: u8) -> Result<Node> {
-        ensure!(
-            (1..=self.nodes).contains(&number),
-            "there is no node {number}: the lab has {}",
-            self.nodes
-        );
+        ensure!((1..=self.nodes).contains(&number), "there is no node {number}: the lab has {}", self.nodes);
         Ok(Node(number))
     }
 
     /// Does the work on a thread in the lab's network, which its sockets and children share.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let network =
-            File::open(format!("/proc/{}/ns/net", self.supervisor)).context("the lab has ended")?;
+        let network = File::open(format!("/proc/{}/ns/net", self.supervisor)).context("the lab has ended")?;
         thread::scope(|scope| {
             join(scope.spawn(|| {
-                setns(network, CloneFlags::CLONE_NEWNET)
-                    .context("cannot enter the lab's network")?;
+                setns(network, CloneFlags::CLONE_NEWNET).context("cannot enter the lab's network")?;
                 work()
             }))
         })
@@ -97,33 +86,18 @@ impl Lab {
     }
 
     /// Runs a command on a node with our own standard output and error, and returns its exit code.
-    pub fn attach(
-        &self,
-        node: Node,
-        argv: &[&str],
-        stdin: impl Read + Send + 'static,
-    ) -> Result<u8> {
+    pub fn attach(&self, node: Node, argv: &[&str], stdin: impl Read + Send + 'static) -> Result<u8> {
         let (stream, token) = self.dial(node)?;
         remote::call(stream, &token, argv, stdin, &mut io::stdout(), &mut io::stderr())
     }
 
     /// Runs a command on a node. Its output is shown only if it fails.
-    pub fn execute(
-        &self,
-        node: Node,
-        argv: &[&str],
-        stdin: impl Read + Send + 'static,
-    ) -> Result<()> {
+    pub fn execute(&self, node: Node, argv: &[&str], stdin: impl Read + Send + 'static) -> Result<()> {
         let (stream, token) = self.dial(node)?;
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
         let code = remote::call(stream, &token, argv, stdin, &mut stdout, &mut stderr)?;
         stdout.append(&mut stderr);
-        ensure!(
-            code == 0,
-            "{argv:?} failed on {} ({code}):\n{}",
-            node.name(),
-            tail(&String::from_utf8_lossy(&stdout))
-        );
+        ensure!(code == 0, "{argv:?} failed on {} ({code}):\n{}", node.name(), tail(&String::from_utf8_lossy(&stdout)));
         Ok(())
     }
 
@@ -136,20 +110,14 @@ impl Lab {
     /// Copies a program into every node's `/usr/local/bin`.
     pub fn push(&self, file: &Path, name: &str) -> Result<()> {
         let contents = cache::read(file)?;
-        self.nodes()
-            .try_for_each(|node| self.put(node, &format!("/usr/local/bin/{name}"), &contents))
+        self.nodes().try_for_each(|node| self.put(node, &format!("/usr/local/bin/{name}"), &contents))
     }
 
     /// Imports an OCI or Docker image archive into every node.
     pub fn load(&self, archive: &Path) -> Result<()> {
         self.nodes().try_for_each(|node| {
-            let file = File::open(archive)
-                .with_context(|| format!("cannot read {}", archive.display()))?;
-            self.execute(
-                node,
-                &["ctr", "--namespace=k8s.io", "images", "import", "--local", "-"],
-                file,
-            )
+            let file = File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
+            self.execute(node, &["ctr", "--namespace=k8s.io", "images", "import", "--local", "-"], file)
         })
     }
 

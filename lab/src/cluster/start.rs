@@ -37,10 +37,7 @@ impl Lab {
         let _lock = cache::lock("lab")?;
         if let Some(lab) = Self::find()? {
             let fits = shape.nodes.is_none_or(|nodes| nodes == lab.nodes) && shape.memory.is_none();
-            ensure!(
-                fits,
-                "a running lab keeps its nodes and their memory: run hack/lab down first"
-            );
+            ensure!(fits, "a running lab keeps its nodes and their memory: run hack/lab down first");
             return Ok((lab, Lease(None)));
         }
         let (state, nodes) = (State::locate(), shape.nodes.unwrap_or(1));
@@ -51,9 +48,8 @@ impl Lab {
         lease.wait_for("the supervisor", || state.supervisor().is_some())?;
         let lab = Self::running()?;
         for node in lab.nodes() {
-            lease.wait_for(&format!("{} to boot", node.name()), || {
-                lab.execute(node, &["true"], io::empty()).is_ok()
-            })?;
+            lease
+                .wait_for(&format!("{} to boot", node.name()), || lab.execute(node, &["true"], io::empty()).is_ok())?;
             // The firmware's clock is only right to the second.
             let now = format!("--set=@{}", SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64());
             lab.execute(node, &["date", &now], io::empty())?;
@@ -62,13 +58,9 @@ impl Lab {
         for node in lab.nodes() {
             // A node is born with a taint, which goes some time after it is ready.
             let taints = || ask(&["node", &node.name(), "--output=jsonpath={.spec.taints}"]);
-            lease.wait_for(&format!("{} to take pods", node.name()), || {
-                taints().is_ok_and(|list| list.is_empty())
-            })?;
+            lease.wait_for(&format!("{} to take pods", node.name()), || taints().is_ok_and(|list| list.is_empty()))?;
         }
-        lease.wait_for("the default service account", || {
-            ask(&["serviceaccount", "default"]).is_ok()
-        })?;
+        lease.wait_for("the default service account", || ask(&["serviceaccount", "default"]).is_ok())?;
         eprintln!("lab: started in {} s", start.elapsed().as_secs());
         Ok((lab, lease))
     }
@@ -78,11 +70,7 @@ impl Lease {
     fn spawn(state: &State, nodes: u8, memory_gib: u32) -> Result<Self> {
         let log = File::create(state.log("supervisor"))?;
         let mut command = contained();
-        command.arg("--net").arg(env::current_exe()?).args([
-            "supervise",
-            &nodes.to_string(),
-            &memory_gib.to_string(),
-        ]);
+        command.arg("--net").arg(env::current_exe()?).args(["supervise", &nodes.to_string(), &memory_gib.to_string()]);
         command.env("TIFFIN_CACHE", cache::root()).current_dir("/");
         command.stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
@@ -104,7 +92,7 @@ impl Lease {
     /// Lets the lab outlive us.
     pub fn keep(mut self) -> Result<()> {
         if let Some(mut pipe) = self.0.take().and_then(|child| child.stdin) {
-            pipe.write_all(&[0]).context("the lab has ended")?;
+            ensure!(pipe.write_all(&[0]).is_ok(), "the lab has ended");
         }
         Ok(())
     }

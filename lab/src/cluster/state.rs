@@ -13,8 +13,7 @@ use super::credentials::{self, Credentials};
 use crate::build::Parts;
 use crate::cache;
 
-const WHOLE_FILE: libc::flock =
-    libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+const WHOLE_FILE: libc::flock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
 
 pub struct State(PathBuf);
 
@@ -35,10 +34,7 @@ impl State {
         symlink(&parts.python, self.python())?;
         let credentials = self.credentials();
         credentials.create(nodes)?;
-        cache::write(
-            self.kubeconfig(),
-            credentials.kubeconfig(credentials::ADMIN, &credentials.file("ca.crt"))?,
-        )
+        cache::write(self.kubeconfig(), credentials.kubeconfig(credentials::ADMIN, &credentials.file("ca.crt"))?)
     }
 
     /// Marks the caller as the supervisor while the file is open. Unlike a PID file, a lock cannot go stale.
@@ -66,9 +62,7 @@ impl State {
     }
 
     pub fn point_at_cluster(&self, command: &mut Command) {
-        command
-            .env("KUBECONFIG", self.kubeconfig())
-            .env("KUBECACHEDIR", self.0.join("kubectl-cache"));
+        command.env("KUBECONFIG", self.kubeconfig()).env("KUBECACHEDIR", self.0.join("kubectl-cache"));
         // No proxy can be reached from inside.
         command.env("NO_PROXY", "*").env("no_proxy", "*");
     }

@@ -76,15 +76,15 @@ impl Daemons<'_> {
     /// The flags name files relative to the directory of credentials.
     fn start_part(&mut self, program: &str, flags: &str) -> Result<()> {
         let command = cmd!(self.state.kubernetes().join(program));
-        self.start(
-            program,
-            command.args(flags.split_whitespace()).current_dir(self.state.credentials().0),
-        )
+        self.start(program, command.args(flags.split_whitespace()).current_dir(self.state.credentials().0))
     }
 
     fn start_control_plane(&mut self) -> Result<()> {
         let (address, port, services) = (plan::LAB_V4, plan::API_PORT, plan::SERVICES);
-        self.start_part("etcd", &format!("--data-dir=../scratch/etcd --listen-client-urls={ETCD} --advertise-client-urls={ETCD}"))?;
+        self.start_part(
+            "etcd",
+            &format!("--data-dir=../scratch/etcd --listen-client-urls={ETCD} --advertise-client-urls={ETCD}"),
+        )?;
         self.start_part(
             "kube-apiserver",
             &format!(
@@ -120,10 +120,7 @@ impl Daemons<'_> {
         loop {
             let status = wait()?;
             if let Some(name) = status.pid().and_then(|pid| self.names.get(&pid)) {
-                bail!(
-                    "{name} ended ({status:?}):\n{}",
-                    tail(&cache::read_text(self.state.log(name))?)
-                );
+                bail!("{name} ended ({status:?}):\n{}", tail(&cache::read_text(self.state.log(name))?));
             }
         }
     }
