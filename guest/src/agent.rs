@@ -37,10 +37,7 @@ impl Agent {
         Ok(Self {
             machine: Machine::prepare()?,
             pod: Pod::prepare()?,
-            child_exits: SignalFd::with_flags(
-                &signals,
-                SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
-            )?,
+            child_exits: SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
             // Last, since the host takes a listening guest to be ready.
             host: Host::listen()?,
             buffer: vec![0; MAX_CHUNK].into(),
@@ -93,9 +90,7 @@ impl Agent {
         if readable {
             for Frame { id, body } in self.host.receive(&mut self.buffer)? {
                 let request = body.context("the guest's agent does not understand the request");
-                if let Some(result) =
-                    request.and_then(|request| self.handle(id, request)).transpose()
-                {
+                if let Some(result) = request.and_then(|request| self.handle(id, request)).transpose() {
                     self.host.answer(id, result);
                 }
             }
@@ -126,20 +121,14 @@ impl Agent {
             Request::Create { container, layers } => pod.create(*container, &layers)?,
             Request::Adopt(container) => pod.adopt(*container)?,
             Request::Start { container, stdin } => {
-                return pod
-                    .start(id, &container, stdin, &mut self.buffer, &mut self.host)
-                    .map(|()| None);
+                return pod.start(id, &container, stdin, &mut self.buffer, &mut self.host).map(|()| None);
             }
             Request::Exec { container, command, stdin } => {
                 return pod.exec(id, &container, command, stdin).map(|()| None);
             }
-            Request::Kill { container, signal, all } => {
-                pod.container(&container)?.kill(signal, all)?
-            }
+            Request::Kill { container, signal, all } => pod.container(&container)?.kill(signal, all)?,
             Request::Delete { container } => pod.delete(&container)?,
-            Request::SetResources { container, resources } => {
-                pod.container(&container)?.cgroup.limit(&resources)?
-            }
+            Request::SetResources { container, resources } => pod.container(&container)?.cgroup.limit(&resources)?,
             Request::ReadCgroup { container, files } => {
                 return Ok(Some(Answer::Files(pod.container(&container)?.cgroup.read_all(files))));
             }
@@ -147,9 +136,7 @@ impl Agent {
                 pod.container(&container)?.volumes.update_mirror(&destination, &node)?
             }
             Request::ReadMirror { container, destination } => {
-                return Ok(Some(Answer::Bytes(
-                    pod.container(&container)?.volumes.read_mirror(&destination)?,
-                )));
+                return Ok(Some(Answer::Bytes(pod.container(&container)?.volumes.read_mirror(&destination)?)));
             }
             Request::Control(control) => {
                 pod.processes.control(id, control);

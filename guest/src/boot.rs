@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::chroot;
 
@@ -14,22 +15,15 @@ pub const DISK: &str = "/disk";
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
 pub fn prepare() -> Result<()> {
-    ensure!(
-        std::process::id() == 1,
-        "this program runs only as the first process of a tiffin guest"
-    );
+    ensure!(std::process::id() == 1, "this program runs only as the first process of a tiffin guest");
     leave_initramfs()?;
+    // The first process shares its root with the kernel's threads, and so could enter no mount namespace.
+    unshare(CloneFlags::CLONE_FS)?;
     mount("dev", "/dev", "devtmpfs", MsFlags::empty(), "")?;
     mount("proc", "/proc", "proc", MsFlags::empty(), "")?;
     mount("sysfs", "/sys", "sysfs", MsFlags::empty(), "")?;
     mount("cgroup", "/sys/fs/cgroup", "cgroup2", MsFlags::empty(), "favordynmods")?;
-    mount(
-        "/dev/vda",
-        DISK,
-        "ext4",
-        MsFlags::MS_NOATIME,
-        "discard,noinit_itable,no_prefetch_block_bitmaps",
-    )?;
+    mount("/dev/vda", DISK, "ext4", MsFlags::MS_NOATIME, "discard,noinit_itable,no_prefetch_block_bitmaps")?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, MAX_OPEN_FILES, MAX_OPEN_FILES)?)
 }
 
@@ -42,17 +36,9 @@ fn leave_initramfs() -> Result<()> {
 }
 
 /// Mounts on a directory, which it makes if need be.
-pub fn mount(
-    source: &str,
-    target: impl AsRef<Path>,
-    kind: &str,
-    flags: MsFlags,
-    options: &str,
-) -> Result<()> {
+pub fn mount(source: &str, target: impl AsRef<Path>, kind: &str, flags: MsFlags, options: &str) -> Result<()> {
     let target = target.as_ref();
     fs::create_dir_all(target)
-        .and_then(|()| {
-            Ok(nix::mount::mount(Some(source), target, Some(kind), flags, Some(options))?)
-        })
+        .and_then(|()| Ok(nix::mount::mount(Some(source), target, Some(kind), flags, Some(options))?))
         .with_context(|| format!("cannot mount {source} on {}", target.display()))
 }

@@ -46,8 +46,7 @@ impl Cgroup {
     }
 
     fn create(path: PathBuf) -> Result<Self> {
-        fs::create_dir(&path)
-            .with_context(|| format!("cannot make the cgroup {}", path.display()))?;
+        fs::create_dir(&path).with_context(|| format!("cannot make the cgroup {}", path.display()))?;
         Ok(Self {
             directory: File::open(&path)?,
             freeze: File::options().write(true).open(path.join("cgroup.freeze"))?,
@@ -79,10 +78,7 @@ impl Cgroup {
             if events[..length].split(|&byte| byte == b'\n').any(|line| line == event.as_bytes()) {
                 return Ok(());
             }
-            ensure!(
-                start.elapsed() < PATIENCE,
-                "a process has been stuck in the kernel for {PATIENCE:?}"
-            );
+            ensure!(start.elapsed() < PATIENCE, "a process has been stuck in the kernel for {PATIENCE:?}");
             poll(&mut [PollFd::new(self.events.as_fd(), PollFlags::POLLPRI)], RECHECK_MILLIS)?;
         }
     }
@@ -124,30 +120,21 @@ impl Cgroup {
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
-        self.read("memory.events")
-            .is_some_and(|events| !events.lines().any(|line| line == "oom_kill 0"))
+        self.read("memory.events").is_some_and(|events| !events.lines().any(|line| line == "oom_kill 0"))
     }
 
     pub fn read_all(&self, files: Vec<String>) -> BTreeMap<String, String> {
-        files
-            .into_iter()
-            .filter_map(|file| self.read(&file).map(|contents| (file, contents)))
-            .collect()
+        files.into_iter().filter_map(|file| self.read(&file).map(|contents| (file, contents))).collect()
     }
 
     fn read(&self, file: &str) -> Option<String> {
         let mut contents = String::new();
-        File::open(self.path.join(file))
-            .ok()?
-            .take(MAX_FILE_BYTES)
-            .read_to_string(&mut contents)
-            .ok()?;
+        File::open(self.path.join(file)).ok()?.take(MAX_FILE_BYTES).read_to_string(&mut contents).ok()?;
         Some(contents)
     }
 
     fn write(&self, file: &str, value: &str) -> Result<()> {
-        fs::write(self.path.join(file), value)
-            .with_context(|| format!("cannot set {file} to {value:?}"))
+        fs::write(self.path.join(file), value).with_context(|| format!("cannot set {file} to {value:?}"))
     }
 }
 
@@ -175,29 +162,16 @@ fn remove_tree(path: &Path) {
 /// The files and values for `resources`. The guest has no swap, and the host's processor numbers mean nothing in it.
 fn limits(resources: &LinuxResources) -> BTreeMap<String, String> {
     let or_max = |limit: i64| if limit > 0 { limit.to_string() } else { "max".into() };
-    let (cpu, memory) =
-        (resources.cpu().clone().unwrap_or_default(), resources.memory().unwrap_or_default());
+    let (cpu, memory) = (resources.cpu().clone().unwrap_or_default(), resources.memory().unwrap_or_default());
     let period = cpu.period().filter(|&period| period > 0).unwrap_or(100_000);
     let named = [
         ("cpu.max", cpu.quota().map(|quota| format!("{} {period}", or_max(quota)))),
-        (
-            "cpu.weight",
-            cpu.shares().filter(|&shares| shares > 0).map(|shares| weight(shares).to_string()),
-        ),
+        ("cpu.weight", cpu.shares().filter(|&shares| shares > 0).map(|shares| weight(shares).to_string())),
         ("memory.max", memory.limit().map(or_max)),
         ("pids.max", resources.pids().map(|pids| or_max(pids.limit()))),
     ];
-    let unified = resources
-        .unified()
-        .clone()
-        .into_iter()
-        .flatten()
-        .filter(|(file, _)| !file.contains(".swap."));
-    named
-        .into_iter()
-        .filter_map(|(file, value)| Some((file.into(), value?)))
-        .chain(unified)
-        .collect()
+    let unified = resources.unified().clone().into_iter().flatten().filter(|(file, _)| !file.contains(".swap."));
+    named.into_iter().filter_map(|(file, value)| Some((file.into(), value?))).chain(unified).collect()
 }
 
 /// Keeps the ratios between containers, with one processor's shares at the default weight.
@@ -213,19 +187,14 @@ mod tests {
 
     #[test]
     fn a_pods_resources_become_cgroup_files() {
-        let unified = [("memory.oom.group", "1"), ("memory.swap.max", "0")]
-            .map(|(k, v)| (k.into(), v.into()));
+        let unified = [("memory.oom.group", "1"), ("memory.swap.max", "0")].map(|(k, v)| (k.into(), v.into()));
         let resources = LinuxResourcesBuilder::default()
             .cpu(LinuxCpuBuilder::default().quota(-1).shares(2u64).cpus("7").build().unwrap())
             .memory(LinuxMemoryBuilder::default().limit(1 << 27).swap(1 << 27).build().unwrap())
             .unified(std::collections::HashMap::from(unified))
             .build()
             .unwrap();
-        let files: Vec<_> =
-            limits(&resources).into_iter().map(|(file, value)| format!("{file}={value}")).collect();
-        assert_eq!(
-            files,
-            ["cpu.max=max 100000", "cpu.weight=1", "memory.max=134217728", "memory.oom.group=1"]
-        );
+        let files: Vec<_> = limits(&resources).into_iter().map(|(file, value)| format!("{file}={value}")).collect();
+        assert_eq!(files, ["cpu.max=max 100000", "cpu.weight=1", "memory.max=134217728", "memory.oom.group=1"]);
     }
 }

@@ -41,12 +41,7 @@ pub enum State {
 
 impl Container {
     /// `lower` is the image, as overlayfs takes it.
-    pub fn create(
-        definition: guest::Container,
-        lower: &str,
-        pod: &Cgroup,
-        devices: &DeviceFilter,
-    ) -> Result<Self> {
+    pub fn create(definition: guest::Container, lower: &str, pod: &Cgroup, devices: &DeviceFilter) -> Result<Self> {
         let guest::Container { name, spec, mounts, pid_namespace } = definition;
         check_name(&name)?;
         let mut cgroup = pod.child(&name)?;
@@ -67,12 +62,7 @@ impl Container {
     }
 
     /// The process joins the PID namespace of `neighbour`, or else gets its own.
-    pub fn start(
-        &self,
-        id: u64,
-        neighbour: Option<&Child>,
-        stdin: bool,
-    ) -> Result<(Child, Process)> {
+    pub fn start(&self, id: u64, neighbour: Option<&Child>, stdin: bool) -> Result<(Child, Process)> {
         let own = if neighbour.is_none() { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
         let namespaces = own | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP;
         let place = Place { cgroup: Some(self.cgroup.as_fd()), namespaces, neighbour };
@@ -95,11 +85,7 @@ impl Container {
                 process
             }
         };
-        let place = Place {
-            cgroup: Some(self.cgroup.as_fd()),
-            namespaces: CloneFlags::empty(),
-            neighbour: Some(init),
-        };
+        let place = Place { cgroup: Some(self.cgroup.as_fd()), namespaces: CloneFlags::empty(), neighbour: Some(init) };
         let (_, process) = Process::launch(id, &self.name, place, &process, stdin, |stdio| {
             setns(&init.pidfd, CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP)
                 .context("cannot enter the container")?;
@@ -111,9 +97,7 @@ impl Container {
     pub fn kill(&self, signal: i32, all: bool) -> Result<()> {
         match &self.state {
             _ if all && signal == libc::SIGKILL => self.cgroup.kill(),
-            _ if all => {
-                self.cgroup.pids()?.into_iter().try_for_each(|pid| process::signal(pid, signal))
-            }
+            _ if all => self.cgroup.pids()?.into_iter().try_for_each(|pid| process::signal(pid, signal)),
             State::Running(init) => process::signal(init.pid, signal),
             State::Created | State::Exited(_) => Ok(()),
         }
@@ -141,9 +125,6 @@ fn resources(spec: &oci::Spec) -> oci::LinuxResources {
 fn check_name(name: &str) -> Result<()> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     let is_file_name = matches!(Path::new(name).components().next(), Some(Component::Normal(_)));
-    ensure!(
-        plain && is_file_name,
-        "the name {name:?} is not made of letters, digits, '-', '_' and '.'"
-    );
+    ensure!(plain && is_file_name, "the name {name:?} is not made of letters, digits, '-', '_' and '.'");
     Ok(())
 }

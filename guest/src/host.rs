@@ -9,9 +9,7 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, VsockAddr};
 use nix::unistd::{read, write};
 use serde::de::IgnoredAny;
-use tiffin_proto::guest::{
-    Answer, Event, Frame, MAX_EVENT, MAX_REQUEST, Request, VSOCK_PORT, split_frame,
-};
+use tiffin_proto::guest::{Answer, Event, Frame, MAX_EVENT, MAX_REQUEST, Request, VSOCK_PORT, split_frame};
 
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 const MAX_ERROR_BYTES: usize = 4096;
@@ -35,11 +33,7 @@ impl Host {
 
     /// The listener comes first.
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let events = if self.outbox.is_empty() {
-            PollFlags::POLLIN
-        } else {
-            PollFlags::POLLIN | PollFlags::POLLOUT
-        };
+        let events = if self.outbox.is_empty() { PollFlags::POLLIN } else { PollFlags::POLLIN | PollFlags::POLLOUT };
         let stream = self.stream.as_ref().map(|stream| PollFd::new(stream.as_fd(), events));
         [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)].into_iter().chain(stream)
     }
@@ -72,9 +66,7 @@ impl Host {
             requests.push(match Frame::decode(frame) {
                 Ok(Frame { id, body }) => Frame { id, body: Ok(body) },
                 // A newer host may ask for what this agent has never heard of.
-                Err(error) => {
-                    Frame { id: Frame::<IgnoredAny>::decode(frame)?.id, body: Err(error) }
-                }
+                Err(error) => Frame { id: Frame::<IgnoredAny>::decode(frame)?.id, body: Err(error) },
             });
         }
         self.inbox.drain(..self.inbox.len() - rest.len());

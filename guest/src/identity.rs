@@ -51,8 +51,7 @@ impl Machine {
 
     pub fn assume(&mut self, identity: Identity, entropy: &[u8]) -> Result<()> {
         self.reseed(entropy).context("cannot reseed the kernel's random generator")?;
-        sethostname(&identity.hostname)
-            .with_context(|| format!("cannot take the hostname {:?}", identity.hostname))?;
+        sethostname(&identity.hostname).with_context(|| format!("cannot take the hostname {:?}", identity.hostname))?;
         self.interface.replace(identity.network).context("cannot configure the guest's network")?;
         self.generation += 1;
         // In place, for those who keep it open or mapped. It never gets shorter.
@@ -74,12 +73,10 @@ impl Machine {
 }
 
 pub fn set_clock(now: SystemTime) -> Result<()> {
-    clock_settime(ClockId::CLOCK_REALTIME, now.duration_since(UNIX_EPOCH)?.into())
-        .context("cannot set the clock")
+    clock_settime(ClockId::CLOCK_REALTIME, now.duration_since(UNIX_EPOCH)?.into()).context("cannot set the clock")
 }
 
 pub fn set_sysctl(name: &str, value: &str) -> Result<()> {
     let path = format!("/proc/sys/{}", name.replace('.', "/"));
-    fs::write(path, value)
-        .with_context(|| format!("cannot set the sysctl {name} to {value:?} in the guest"))
+    fs::write(path, value).with_context(|| format!("cannot set the sysctl {name} to {value:?} in the guest"))
 }

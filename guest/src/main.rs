@@ -12,10 +12,6 @@ mod identity;
 mod pod;
 mod process;
 
-// The binding would ask for the shared library, and the guest has no loader.
-#[link(name = "seccomp", kind = "static", modifiers = "+whole-archive")]
-unsafe extern "C" {}
-
 fn main() {
     let Err(error) = boot::prepare().and_then(|()| agent::Agent::new()?.serve());
     eprintln!("tiffin-agent: {error:#}");

@@ -54,40 +54,26 @@ impl Pod {
     }
 
     pub fn container(&mut self, name: &str) -> Result<&mut Container> {
-        self.containers
-            .get_mut(name)
-            .with_context(|| format!("the guest has no container {name:?}"))
+        self.containers.get_mut(name).with_context(|| format!("the guest has no container {name:?}"))
     }
 
     pub fn create(&mut self, definition: guest::Container, layers: &[Layer]) -> Result<()> {
         let name = definition.name.clone();
         ensure!(!self.containers.contains_key(&name), "the guest already has a container {name:?}");
-        let container =
-            Container::create(definition, &self.image.mount(layers)?, &self.cgroup, &self.devices)
-                .with_context(|| format!("cannot create container {name:?}"))?;
+        let container = Container::create(definition, &self.image.mount(layers)?, &self.cgroup, &self.devices)
+            .with_context(|| format!("cannot create container {name:?}"))?;
         self.containers.insert(name, container);
         Ok(())
     }
 
     pub fn adopt(&mut self, definition: guest::Container) -> Result<()> {
         let name = definition.name.clone();
-        self.container(&name)?
-            .adopt(definition)
-            .with_context(|| format!("cannot adopt container {name:?}"))
+        self.container(&name)?.adopt(definition).with_context(|| format!("cannot adopt container {name:?}"))
     }
 
-    pub fn start(
-        &mut self,
-        id: u64,
-        name: &str,
-        stdin: bool,
-        buffer: &mut [u8],
-        host: &mut Host,
-    ) -> Result<()> {
-        let container = self
-            .containers
-            .get_mut(name)
-            .with_context(|| format!("the guest has no container {name:?}"))?;
+    pub fn start(&mut self, id: u64, name: &str, stdin: bool, buffer: &mut [u8], host: &mut Host) -> Result<()> {
+        let container =
+            self.containers.get_mut(name).with_context(|| format!("the guest has no container {name:?}"))?;
         match &container.state {
             State::Created => return self.start_new(id, name, stdin, host),
             State::Running(init) => self.processes.attach(init.pid, id, stdin, buffer)?,
@@ -110,14 +96,10 @@ impl Pod {
                 Some(init) => init,
                 none => none.insert(spawn::idle_init()?),
             }),
-            PidNamespace::Container(other) => {
-                match self.containers.get(other).map(|other| &other.state) {
-                    Some(State::Running(init)) => Some(init),
-                    _ => bail!(
-                        "container {other:?}, whose processes {name:?} is to see, is not running"
-                    ),
-                }
-            }
+            PidNamespace::Container(other) => match self.containers.get(other).map(|other| &other.state) {
+                Some(State::Running(init)) => Some(init),
+                _ => bail!("container {other:?}, whose processes {name:?} is to see, is not running"),
+            },
         };
         let (init, mut process) = self.containers[name].start(id, pid_namespace, stdin)?;
         // Requests that follow may need the container's namespaces, so this launch is awaited.
@@ -136,10 +118,7 @@ impl Pod {
 
     pub fn delete(&mut self, name: &str) -> Result<()> {
         if let Some(container) = self.containers.get(name) {
-            container
-                .cgroup
-                .empty()
-                .with_context(|| format!("cannot end the processes of container {name:?}"))?;
+            container.cgroup.empty().with_context(|| format!("cannot end the processes of container {name:?}"))?;
             self.containers.remove(name);
         }
         Ok(())
@@ -150,8 +129,8 @@ impl Pod {
             self.shared_init.take_if(|init| init.pid == pid);
             let Some(process) = self.processes.running(pid) else { continue };
             let container = self.containers.get_mut(&process.container);
-            let oom_killed = code != 0
-                && container.as_ref().is_some_and(|container| container.cgroup.ran_out_of_memory());
+            let oom_killed =
+                code != 0 && container.as_ref().is_some_and(|container| container.cgroup.ran_out_of_memory());
             let exit = Exit { code, oom_killed };
             process.exited(exit);
             if let Some(container) = container {

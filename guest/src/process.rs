@@ -52,14 +52,7 @@ struct Session {
 
 impl Session {
     fn new(id: u64) -> Self {
-        Self {
-            id,
-            output_credit: WINDOW,
-            input: VecDeque::new(),
-            written: 0,
-            input_closed: false,
-            consumed: 0,
-        }
+        Self { id, output_credit: WINDOW, input: VecDeque::new(), written: 0, input_closed: false, consumed: 0 }
     }
 }
 
@@ -73,14 +66,12 @@ impl Process {
         stdin: bool,
         enter: impl FnOnce(ChildStdio) -> Result<Infallible>,
     ) -> Result<(Child, Self)> {
-        let (stdio, pipes) =
-            (spec.terminal() != Some(true)).then(|| Stdio::pipes(stdin)).transpose()?.unzip();
+        let (stdio, pipes) = (spec.terminal() != Some(true)).then(|| Stdio::pipes(stdin)).transpose()?.unzip();
         let (reports, child_reports) =
             socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         let is_init = !place.namespaces.is_empty();
         let child = spawn(place, || {
-            let Err(error) = leave_agent(spec)
-                .and_then(|()| enter(ChildStdio { pipes, reports: &child_reports }));
+            let Err(error) = leave_agent(spec).and_then(|()| enter(ChildStdio { pipes, reports: &child_reports }));
             let _ = channel::send(child_reports.as_fd(), &Report::Failed(format!("{error:#}")));
         })?;
         let process = Self {
@@ -129,17 +120,10 @@ impl Process {
     }
 
     fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let outputs = self
-            .stdio
-            .outputs
-            .iter()
-            .flatten()
-            .map(|source| &source.fd)
-            .filter(|_| self.may_read());
+        let outputs = self.stdio.outputs.iter().flatten().map(|source| &source.fd).filter(|_| self.may_read());
         let has_input = self.session.as_ref().is_some_and(|session| !session.input.is_empty());
         let input = self.stdio.input.iter().filter(move |_| has_input);
-        let readable =
-            self.reports.iter().chain(outputs).map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
+        let readable = self.reports.iter().chain(outputs).map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
         readable.chain(input.map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLOUT)))
     }
 
@@ -157,26 +141,20 @@ impl Process {
             self.feed(host);
         }
         for index in 0..self.stdio.outputs.len() {
-            if self.may_read()
-                && self.stdio.outputs[index].as_ref().is_some_and(|source| is_ready(&source.fd))
-            {
+            if self.may_read() && self.stdio.outputs[index].as_ref().is_some_and(|source| is_ready(&source.fd)) {
                 self.forward(index, buffer, host);
             }
         }
     }
 
     fn forward(&mut self, index: usize, buffer: &mut [u8], host: &mut Host) {
-        let Some(chunk) = self.stdio.outputs[index].as_mut().and_then(|source| source.read(buffer))
-        else {
+        let Some(chunk) = self.stdio.outputs[index].as_mut().and_then(|source| source.read(buffer)) else {
             self.stdio.outputs[index] = None;
             return;
         };
         if let Some(session) = self.session.as_mut().filter(|_| !chunk.is_empty()) {
             session.output_credit -= cost(chunk);
-            host.send(
-                session.id,
-                Event::Output([Output::Stdout, Output::Stderr][index](chunk.to_vec())),
-            );
+            host.send(session.id, Event::Output([Output::Stdout, Output::Stderr][index](chunk.to_vec())));
         }
     }
 
@@ -241,8 +219,7 @@ impl Process {
 fn leave_agent(spec: &oci::Process) -> Result<()> {
     SigSet::empty().thread_set_mask()?;
     if let Some(score) = spec.oom_score_adj() {
-        fs::write("/proc/self/oom_score_adj", score.to_string())
-            .context("cannot set the OOM score")?;
+        fs::write("/proc/self/oom_score_adj", score.to_string()).context("cannot set the OOM score")?;
     }
     Ok(())
 }
@@ -261,10 +238,6 @@ pub fn reap() -> Option<(Pid, u8)> {
     let mut status = 0;
     // SAFETY: the call writes one `int`, which outlives it.
     let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    let code = if libc::WIFSIGNALED(status) {
-        128 + libc::WTERMSIG(status)
-    } else {
-        libc::WEXITSTATUS(status)
-    };
+    let code = if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
     (pid > 0).then_some((Pid::from_raw(pid), code as u8))
 }

@@ -290,9 +290,7 @@ pub fn split_frame<'a>(stream: &mut &'a [u8], limit: usize) -> io::Result<Option
 
 fn within(length: usize, limit: usize) -> io::Result<()> {
     if length > limit {
-        return Err(io::Error::other(format!(
-            "a message of {length} bytes is over the limit of {limit}"
-        )));
+        return Err(io::Error::other(format!("a message of {length} bytes is over the limit of {limit}")));
     }
     Ok(())
 }

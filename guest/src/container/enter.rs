@@ -27,21 +27,14 @@ const NONE: Option<&str> = None;
 const MAX_PASSWD_BYTES: u64 = 1 << 20;
 
 /// Fills the caller's new mount namespace, and leaves it nothing but `rootfs`.
-pub fn build_root(
-    spec: &oci::Spec,
-    rootfs: &Path,
-    volumes: impl Iterator<Item = oci::Mount>,
-) -> Result<()> {
+pub fn build_root(spec: &oci::Spec, rootfs: &Path, volumes: impl Iterator<Item = oci::Mount>) -> Result<()> {
     let mut spec = spec.clone();
     spec.mounts_mut().get_or_insert_default().extend(volumes);
-    RootFS::new()
-        .prepare_rootfs(&spec, rootfs, false, true)
-        .context("cannot mount the container's file systems")?;
+    RootFS::new().prepare_rootfs(&spec, rootfs, false, true).context("cannot mount the container's file systems")?;
     LinuxSyscall.pivot_rootfs(rootfs)?;
     if let Some(process) = spec.process() {
         let cwd = process.cwd();
-        fs::create_dir_all(cwd)
-            .with_context(|| format!("cannot make the working directory {}", cwd.display()))?;
+        fs::create_dir_all(cwd).with_context(|| format!("cannot make the working directory {}", cwd.display()))?;
     }
     if let Some(linux) = spec.linux() {
         for path in linux.readonly_paths().iter().flatten() {
@@ -63,10 +56,7 @@ pub fn remount(path: impl AsRef<Path>, flags: MsFlags) -> Result<()> {
 
 fn protect(path: &str) -> Result<()> {
     match mount(Some(path), path, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE) {
-        Ok(()) => remount(
-            path,
-            MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC,
-        ),
+        Ok(()) => remount(path, MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC),
         Err(Errno::ENOENT) => Ok(()),
         Err(error) => Err(error.into()),
     }
@@ -85,8 +75,7 @@ pub fn run(spec: &oci::Spec, process: &oci::Process, stdio: ChildStdio) -> Resul
     let mut command = command(process)?;
     stdio.connect(process)?;
     let cwd = process.cwd();
-    set_current_dir(cwd)
-        .with_context(|| format!("cannot enter the working directory {}", cwd.display()))?;
+    set_current_dir(cwd).with_context(|| format!("cannot enter the working directory {}", cwd.display()))?;
     confine(process, spec.linux().as_ref().and_then(|linux| linux.seccomp().as_ref()))?;
     let (error, program) = (command.exec(), command.get_program());
     if error.kind() == ErrorKind::NotFound && !program.as_encoded_bytes().contains(&b'/') {
@@ -96,8 +85,7 @@ pub fn run(spec: &oci::Spec, process: &oci::Process, stdio: ChildStdio) -> Resul
 }
 
 fn command(process: &oci::Process) -> Result<Command> {
-    let (program, args) =
-        process.args().as_deref().and_then(<[_]>::split_first).context("the command is empty")?;
+    let (program, args) = process.args().as_deref().and_then(<[_]>::split_first).context("the command is empty")?;
     let variables = process.env().iter().flatten().filter_map(|variable| variable.split_once('='));
     let mut command = Command::new(program);
     command.args(args).env_clear().envs(variables.clone());
@@ -120,32 +108,22 @@ fn home(passwd: impl Read, uid: u32) -> Option<String> {
 fn confine(process: &oci::Process, filter: Option<&oci::LinuxSeccomp>) -> Result<()> {
     let user = process.user();
     for limit in process.rlimits().iter().flatten() {
-        LinuxSyscall
-            .set_rlimit(limit)
-            .with_context(|| format!("cannot set the limit {}", limit.typ()))?;
+        LinuxSyscall.set_rlimit(limit).with_context(|| format!("cannot set the limit {}", limit.typ()))?;
     }
     umask(Mode::from_bits_truncate(user.umask().unwrap_or(0o022)));
-    let groups: Vec<_> =
-        user.additional_gids().iter().flatten().copied().map(Gid::from_raw).collect();
+    let groups: Vec<_> = user.additional_gids().iter().flatten().copied().map(Gid::from_raw).collect();
     LinuxSyscall.set_groups(&groups)?;
-    LinuxSyscall
-        .set_id(user.uid().into(), user.gid().into())
-        .context("cannot become the container's user")?;
+    LinuxSyscall.set_id(user.uid().into(), user.gid().into()).context("cannot become the container's user")?;
 
     // A filter needs a capability or the promise of no new privileges. The later it comes, the less it has to allow.
-    let apply_filter = || {
-        filter
-            .map(seccomp::initialize_seccomp)
-            .transpose()
-            .context("cannot apply the seccomp profile")
-    };
+    let apply_filter =
+        || filter.map(seccomp::initialize_seccomp).transpose().context("cannot apply the seccomp profile");
     let no_new_privileges = process.no_new_privileges() == Some(true);
     if !no_new_privileges {
         apply_filter()?;
     }
     if let Some(capabilities) = process.capabilities() {
-        capabilities::drop_privileges(capabilities, &LinuxSyscall)
-            .context("cannot set the capabilities")?;
+        capabilities::drop_privileges(capabilities, &LinuxSyscall).context("cannot set the capabilities")?;
     }
     if no_new_privileges {
         prctl::set_no_new_privs()?;
@@ -160,8 +138,7 @@ mod tests {
 
     #[test]
     fn a_users_home_comes_from_the_images_passwd() {
-        let passwd =
-            "broken\nroot:x:0:0:root:/root:/bin/sh\napp:x:1000:0::/srv/app:/bin/sh\n".as_bytes();
+        let passwd = "broken\nroot:x:0:0:root:/root:/bin/sh\napp:x:1000:0::/srv/app:/bin/sh\n".as_bytes();
         assert_eq!(home(passwd, 1000).as_deref(), Some("/srv/app"));
         assert_eq!(home(passwd, 7), None);
     }

@@ -50,8 +50,7 @@ impl Image {
         for layer in layers {
             let directory = format!("{LAYERS}/{}", layer.slot);
             if !self.0.contains(&layer.slot) {
-                mount_layer(layer, &directory)
-                    .with_context(|| format!("cannot mount image layer {}", layer.slot))?;
+                mount_layer(layer, &directory).with_context(|| format!("cannot mount image layer {}", layer.slot))?;
                 self.0.insert(layer.slot);
             }
             // Overlayfs refuses a repeat, which the upper copy hides anyway.
@@ -65,18 +64,14 @@ impl Image {
 
 fn mount_layer(layer: &Layer, directory: &str) -> Result<()> {
     let number = i32::from(layer.slot) + 1;
-    let partition =
-        Partition { start: layer.offset, length: layer.length, number, unused_names: [0; _] };
+    let partition = Partition { start: layer.offset, length: layer.length, number, unused_names: [0; _] };
     let length = size_of::<Partition>() as i32;
-    let request =
-        PartitionRequest { operation: ADD_PARTITION, flags: 0, length, partition: &partition };
+    let request = PartitionRequest { operation: ADD_PARTITION, flags: 0, length, partition: &partition };
     let device = File::open(DEVICE)?;
     // SAFETY: both structures have the layout that the call reads, and outlive it.
     match unsafe { change_partition(device.as_raw_fd(), &request) } {
         // An earlier attempt got this far.
-        Ok(_) | Err(Errno::EBUSY) => {
-            mount(&format!("{DEVICE}{number}"), directory, "erofs", MsFlags::MS_RDONLY, "")
-        }
+        Ok(_) | Err(Errno::EBUSY) => mount(&format!("{DEVICE}{number}"), directory, "erofs", MsFlags::MS_RDONLY, ""),
         Err(error) => Err(error.into()),
     }
 }
@@ -89,15 +84,9 @@ pub struct Rootfs {
 
 impl Rootfs {
     pub fn mount(name: &str, lower: &str) -> Result<Self> {
-        let rootfs = Self {
-            path: Path::new(ROOTS).join(name),
-            writable: format!("{DISK}/containers/{name}"),
-        };
+        let rootfs = Self { path: Path::new(ROOTS).join(name), writable: format!("{DISK}/containers/{name}") };
         let [upper, work] = ["upper", "work"].map(|part| format!("{}/{part}", rootfs.writable));
-        [&upper, &work]
-            .into_iter()
-            .try_for_each(fs::create_dir_all)
-            .context("cannot write to the pod's disk")?;
+        [&upper, &work].into_iter().try_for_each(fs::create_dir_all).context("cannot write to the pod's disk")?;
         // The disk is only ever read together with the memory that caches it, so a sync would gain nothing.
         let options = format!("lowerdir={lower},upperdir={upper},workdir={work},volatile");
         mount("overlay", &rootfs.path, "overlay", MsFlags::empty(), &options)?;

@@ -19,8 +19,7 @@ pub fn sync(path: &Path, node: &Node) -> io::Result<()> {
     match node {
         Node::File(access, contents) => {
             // In place, since a mount of the file would not follow a rename.
-            let file =
-                File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+            let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
             if !present.as_ref().is_some_and(|present| holds(&file, present, contents)) {
                 file.write_all_at(contents, 0)?;
                 file.set_len(contents.len() as u64)?;
@@ -39,11 +38,8 @@ pub fn sync(path: &Path, node: &Node) -> io::Result<()> {
                 fs::create_dir(path)?;
             }
             set_access(path, present.as_ref(), access)?;
-            let (links, rest): (Vec<_>, _) =
-                children.iter().partition(|(_, child)| matches!(child, Node::Symlink(_)));
-            rest.into_iter()
-                .chain(links)
-                .try_for_each(|(name, child)| sync(&path.join(name), child))?;
+            let (links, rest): (Vec<_>, _) = children.iter().partition(|(_, child)| matches!(child, Node::Symlink(_)));
+            rest.into_iter().chain(links).try_for_each(|(name, child)| sync(&path.join(name), child))?;
             if present.is_some() {
                 for entry in fs::read_dir(path)? {
                     let entry = entry?;
@@ -58,22 +54,12 @@ pub fn sync(path: &Path, node: &Node) -> io::Result<()> {
 }
 
 pub fn remove(path: &Path) -> io::Result<()> {
-    if fs::symlink_metadata(path)?.is_dir() {
-        fs::remove_dir_all(path)
-    } else {
-        fs::remove_file(path)
-    }
+    if fs::symlink_metadata(path)?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
-pub fn set_access(
-    path: &Path,
-    present: Option<&Metadata>,
-    &Access { uid, gid, mode }: &Access,
-) -> io::Result<()> {
+pub fn set_access(path: &Path, present: Option<&Metadata>, &Access { uid, gid, mode }: &Access) -> io::Result<()> {
     let mode = mode & 0o7777;
-    if present.is_some_and(|present| {
-        (present.uid(), present.gid(), present.mode() & 0o7777) == (uid, gid, mode)
-    }) {
+    if present.is_some_and(|present| (present.uid(), present.gid(), present.mode() & 0o7777) == (uid, gid, mode)) {
         return Ok(());
     }
     lchown(path, Some(uid), Some(gid))?;
@@ -105,11 +91,8 @@ mod tests {
     }
 
     fn volume(stamp: &str, keys: &[(&str, &str)]) -> Node {
-        let files =
-            keys.iter().map(|&(key, value)| (key.into(), Node::File(access(0o640), value.into())));
-        let links = keys
-            .iter()
-            .map(|&(key, _)| (key.into(), Node::Symlink(format!("..data/{key}").into())));
+        let files = keys.iter().map(|&(key, value)| (key.into(), Node::File(access(0o640), value.into())));
+        let links = keys.iter().map(|&(key, _)| (key.into(), Node::Symlink(format!("..data/{key}").into())));
         let data = [
             (stamp.into(), Node::Directory(access(0o755), files.collect())),
             ("..data".into(), Node::Symlink(stamp.into())),
@@ -124,15 +107,11 @@ mod tests {
         sync(&path, &volume("..1", &[("a", "old"), ("b", "gone")])).unwrap();
         let watch = Inotify::init(InitFlags::IN_NONBLOCK).unwrap();
         watch
-            .add_watch(
-                &path,
-                AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO | AddWatchFlags::IN_DELETE,
-            )
+            .add_watch(&path, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO | AddWatchFlags::IN_DELETE)
             .unwrap();
 
         sync(&path, &volume("..2", &[("a", "new")])).unwrap();
-        let mut names: Vec<_> =
-            watch.read_events().unwrap().into_iter().filter_map(|event| event.name).collect();
+        let mut names: Vec<_> = watch.read_events().unwrap().into_iter().filter_map(|event| event.name).collect();
         names[3..].sort();
         assert_eq!(names, ["..2", NEXT_LINK, "..data", "..1", "b"]);
         assert_eq!(fs::read(path.join("a")).unwrap(), b"new");

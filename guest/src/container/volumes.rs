@@ -49,16 +49,13 @@ impl Volumes {
 
     /// Fills the sources, and changes what `init` has mounted if the container runs.
     pub fn replace(&mut self, mounts: &[Mount], init: Option<&Child>) -> Result<()> {
-        let mut binds =
-            vec![Bind { destination: NOTICES.into(), source: NOTICES.into(), read_only: true }];
+        let mut binds = vec![Bind { destination: NOTICES.into(), source: NOTICES.into(), read_only: true }];
         for Mount { destination, source, read_only } in mounts {
             let source = match source {
                 Source::Mirror(node) => self.fill_mirror(destination, node),
                 Source::Scratch(scratch) => prepare_scratch(scratch),
             };
-            let source = source.with_context(|| {
-                format!("cannot prepare the volume at {}", destination.display())
-            })?;
+            let source = source.with_context(|| format!("cannot prepare the volume at {}", destination.display()))?;
             binds.push(Bind { destination: destination.clone(), source, read_only: *read_only });
         }
         binds.sort_by_key(|bind| bind.destination.components().count());
@@ -66,9 +63,7 @@ impl Volumes {
             rebind(init, &self.binds, &binds)?;
         }
         for old in mem::replace(&mut self.binds, binds) {
-            if old.source.starts_with(&self.mirrors)
-                && !self.binds.iter().any(|new| new.source == old.source)
-            {
+            if old.source.starts_with(&self.mirrors) && !self.binds.iter().any(|new| new.source == old.source) {
                 mirror::remove(&old.source)?;
             }
         }
@@ -87,13 +82,8 @@ impl Volumes {
 
     pub fn update_mirror(&self, destination: &Path, node: &Node) -> Result<()> {
         let mirror = self.mirror(destination)?;
-        ensure!(
-            mirror == self.mirror_path(destination, node),
-            "{} has changed its type",
-            destination.display()
-        );
-        mirror::sync(mirror, node)
-            .with_context(|| format!("cannot update the volume at {}", destination.display()))
+        ensure!(mirror == self.mirror_path(destination, node), "{} has changed its type", destination.display());
+        mirror::sync(mirror, node).with_context(|| format!("cannot update the volume at {}", destination.display()))
     }
 
     pub fn read_mirror(&self, destination: &Path) -> Result<Vec<u8>> {
@@ -104,13 +94,9 @@ impl Volumes {
     }
 
     fn mirror(&self, destination: &Path) -> Result<&Path> {
-        let found = self
-            .binds
-            .iter()
-            .find(|bind| bind.destination == destination && bind.source.starts_with(&self.mirrors));
-        Ok(&found
-            .with_context(|| format!("the container has no mirror at {}", destination.display()))?
-            .source)
+        let found =
+            self.binds.iter().find(|bind| bind.destination == destination && bind.source.starts_with(&self.mirrors));
+        Ok(&found.with_context(|| format!("the container has no mirror at {}", destination.display()))?.source)
     }
 
     fn fill_mirror(&self, destination: &Path, node: &Node) -> Result<PathBuf> {
@@ -157,30 +143,20 @@ fn prepare_scratch(Scratch { name, medium, access, sub_path }: &Scratch) -> Resu
             mirror::set_access(&path, None, access)?;
         }
         let path = path.canonicalize()?;
-        ensure!(
-            path.starts_with(&root),
-            "the subPath {} leads out of its volume",
-            sub_path.display()
-        );
+        ensure!(path.starts_with(&root), "the subPath {} leads out of its volume", sub_path.display());
         Ok(path)
     })
 }
 
 /// Changes the mounts of a container that stands still.
 fn rebind(init: &Child, old: &[Bind], new: &[Bind]) -> Result<()> {
-    let changed: Vec<_> =
-        old.iter().chain(new).filter(|bind| old.contains(bind) != new.contains(bind)).collect();
+    let changed: Vec<_> = old.iter().chain(new).filter(|bind| old.contains(bind) != new.contains(bind)).collect();
     if changed.is_empty() {
         return Ok(());
     }
-    let is_affected = |bind: &&Bind| {
-        changed.iter().any(|changed| bind.destination.starts_with(&changed.destination))
-    };
+    let is_affected = |bind: &&Bind| changed.iter().any(|changed| bind.destination.starts_with(&changed.destination));
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let trees = new
-        .iter()
-        .filter(is_affected)
-        .map(|bind| Ok((bind, File::from(open_tree(CWD, &bind.source, flags)?))));
+    let trees = new.iter().filter(is_affected).map(|bind| Ok((bind, File::from(open_tree(CWD, &bind.source, flags)?))));
     let trees = trees.collect::<Result<Vec<_>>>()?;
     init.visit(CloneFlags::CLONE_NEWNS, || {
         for Bind { destination, .. } in old.iter().rev().filter(is_affected) {
@@ -189,8 +165,7 @@ fn rebind(init: &Child, old: &[Bind], new: &[Bind]) -> Result<()> {
         }
         with_writable_root(|| {
             trees.into_iter().try_for_each(|(bind, tree)| {
-                attach(bind, tree)
-                    .with_context(|| format!("cannot mount {}", bind.destination.display()))
+                attach(bind, tree).with_context(|| format!("cannot mount {}", bind.destination.display()))
             })
         })
     })

@@ -3,9 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use nix::sys::socket::{
-    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
-};
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 
 const HEADER: usize = size_of::<libc::nlmsghdr>();
 /// The kernel fills no more than a page of a dump unless it has seen a larger buffer.
@@ -46,17 +44,11 @@ impl Netlink {
             let length = recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty())?;
             let mut rest = &buffer[..length];
             while let Some(&[a, b, c, d, low, high]) = rest.first_chunk() {
-                let (reply, next) =
-                    rest.split_at(u32::from_ne_bytes([a, b, c, d]).next_multiple_of(4) as usize);
+                let (reply, next) = rest.split_at(u32::from_ne_bytes([a, b, c, d]).next_multiple_of(4) as usize);
                 let body = &reply[HEADER..];
-                if let libc::NLMSG_ERROR | libc::NLMSG_DONE = u16::from_ne_bytes([low, high]).into()
-                {
+                if let libc::NLMSG_ERROR | libc::NLMSG_DONE = u16::from_ne_bytes([low, high]).into() {
                     let status = body.first_chunk().map_or(0, |&status| i32::from_ne_bytes(status));
-                    return if status < 0 {
-                        Err(io::Error::from_raw_os_error(-status))
-                    } else {
-                        Ok(bodies)
-                    };
+                    return if status < 0 { Err(io::Error::from_raw_os_error(-status)) } else { Ok(bodies) };
                 }
                 bodies.push(body.to_vec());
                 rest = next;

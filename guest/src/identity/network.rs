@@ -44,24 +44,16 @@ impl Interface {
                 let _ = self.routing.request(address(libc::RTM_DELADDR, 0, index, ip, prefix));
             }
             // Only now, with no route out: a reset that reached a peer would end the source's connection too.
-            self.sockets
-                .reset_outside_connections()
-                .context("cannot reset inherited connections")?;
+            self.sockets.reset_outside_connections().context("cannot reset inherited connections")?;
         }
         let Some(new) = network else { return Ok(()) };
         let index = self.index.context("the guest has no network card")?;
-        let link = link(index, 0)
-            .with(libc::IFLA_ADDRESS, &new.mac)
-            .with(libc::IFLA_MTU, &new.mtu.to_ne_bytes());
-        self.routing
-            .request(link)
-            .with_context(|| format!("cannot take MAC {:02x?} and MTU {}", new.mac, new.mtu))?;
+        let link = link(index, 0).with(libc::IFLA_ADDRESS, &new.mac).with(libc::IFLA_MTU, &new.mtu.to_ne_bytes());
+        self.routing.request(link).with_context(|| format!("cannot take MAC {:02x?} and MTU {}", new.mac, new.mtu))?;
         for &(ip, prefix) in &self.current.insert(new).addresses {
             self.routing
                 .request(address(libc::RTM_NEWADDR, REPLACE, index, ip, prefix))
-                .and_then(|_| {
-                    self.routing.request(default_route(libc::RTM_NEWROUTE, REPLACE, index, ip))
-                })
+                .and_then(|_| self.routing.request(default_route(libc::RTM_NEWROUTE, REPLACE, index, ip)))
                 .with_context(|| format!("cannot take the address {ip}/{prefix}"))?;
         }
         Ok(())
@@ -77,8 +69,7 @@ fn link(index: u32, flags: i32) -> Message {
 /// An `ifaddrmsg`.
 fn address(kind: u16, flags: i32, index: u32, ip: IpAddr, prefix: u8) -> Message {
     let body = [[family(ip), prefix, 0, libc::RT_SCOPE_UNIVERSE], index.to_ne_bytes()];
-    let message = Message::new(kind, flags, body.as_flattened())
-        .with(libc::IFA_FLAGS, &ADDRESS_FLAGS.to_ne_bytes());
+    let message = Message::new(kind, flags, body.as_flattened()).with(libc::IFA_FLAGS, &ADDRESS_FLAGS.to_ne_bytes());
     match ip {
         IpAddr::V4(ip) => message.with(libc::IFA_LOCAL, &ip.octets()),
         IpAddr::V6(ip) => message.with(libc::IFA_LOCAL, &ip.octets()),

@@ -33,18 +33,11 @@ impl Sockets {
             for protocol in [libc::IPPROTO_TCP, libc::IPPROTO_UDP] {
                 // An `inet_diag_req_v2`.
                 let request = |kind, flags, id: &[u8]| {
-                    let body =
-                        [&[family as u8, protocol as u8, 0, 0], &CONNECTED.to_ne_bytes(), id]
-                            .concat();
+                    let body = [&[family as u8, protocol as u8, 0, 0], &CONNECTED.to_ne_bytes(), id].concat();
                     self.0.request(Message::new(kind, flags, &body))
                 };
-                let sockets =
-                    request(SOCK_DIAG_BY_FAMILY, libc::NLM_F_DUMP, &[0; ID.end - ID.start])?;
-                for id in sockets
-                    .iter()
-                    .map(|socket| &socket[ID])
-                    .filter(|id| has_outside_peer(family, id))
-                {
+                let sockets = request(SOCK_DIAG_BY_FAMILY, libc::NLM_F_DUMP, &[0; ID.end - ID.start])?;
+                for id in sockets.iter().map(|socket| &socket[ID]).filter(|id| has_outside_peer(family, id)) {
                     match request(SOCK_DESTROY, 0, id) {
                         // It has ended meanwhile.
                         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -83,11 +76,7 @@ mod tests {
                 IpAddr::V4(ip) => (libc::AF_INET, ip.octets().to_vec()),
                 IpAddr::V6(ip) => (libc::AF_INET6, ip.octets().to_vec()),
             };
-            assert_eq!(
-                has_outside_peer(family, &[&[0; PEER], &octets[..], &[0; 24]].concat()),
-                outside,
-                "{peer}"
-            );
+            assert_eq!(has_outside_peer(family, &[&[0; PEER], &octets[..], &[0; 24]].concat()), outside, "{peer}");
         }
     }
 }

@@ -29,8 +29,7 @@ pub struct Place<'a> {
 impl Child {
     /// Does `work` in this process's mount namespace, or with new children going to its PID namespace.
     pub fn visit<T>(&self, namespace: CloneFlags, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let own =
-            if namespace == CloneFlags::CLONE_NEWNS { "/proc/1/ns/mnt" } else { "/proc/1/ns/pid" };
+        let own = if namespace == CloneFlags::CLONE_NEWNS { "/proc/1/ns/mnt" } else { "/proc/1/ns/pid" };
         let own = File::open(own)?;
         setns(&self.pidfd, namespace).context("cannot enter the container")?;
         let result = work();
@@ -58,9 +57,7 @@ pub fn spawn(place: Place, life: impl FnOnce()) -> Result<Child> {
             set_tid_size: 0,
         };
         // SAFETY: this is a fork, of a process with one thread, so the child's copy of memory holds no lock.
-        let pid = unsafe {
-            libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
-        };
+        let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) };
         if Errno::result(pid).context("cannot start a process")? == 0 {
             // A panic must not unwind into the agent's destructors, which remove its containers.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(life));

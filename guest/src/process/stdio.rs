@@ -54,10 +54,7 @@ impl Stdio {
         };
         let ((stdout, child_stdout), (stderr, child_stderr)) = (pipe()?, pipe()?);
         let outputs = [Some(Source::new(stdout)?), Some(Source::new(stderr)?)];
-        Ok((
-            Self { input: input.map(non_blocking).transpose()?, outputs },
-            [child_input, child_stdout, child_stderr],
-        ))
+        Ok((Self { input: input.map(non_blocking).transpose()?, outputs }, [child_input, child_stdout, child_stderr]))
     }
 
     pub fn terminal(master: OwnedFd, stdin: bool) -> Result<Self> {
@@ -81,11 +78,8 @@ impl ChildStdio<'_> {
         let streams = match self.pipes {
             Some(pipes) => pipes,
             None => {
-                let size = process
-                    .console_size()
-                    .map(|size| window(size.height() as u16, size.width() as u16));
-                let OpenptyResult { master, slave } =
-                    openpty(&size, None).context("cannot open a terminal")?;
+                let size = process.console_size().map(|size| window(size.height() as u16, size.width() as u16));
+                let OpenptyResult { master, slave } = openpty(&size, None).context("cannot open a terminal")?;
                 // SAFETY: the call takes a plain number.
                 unsafe { set_controlling_terminal(slave.as_raw_fd(), 0) }?;
                 channel::send(self.reports.as_fd(), &Report::Terminal(Fd::new(master)))?;
@@ -108,10 +102,7 @@ impl Source {
 
     /// Whether it may still hold something that was written before this was first asked.
     pub fn has_backlog(&mut self) -> bool {
-        let capacity = || {
-            fcntl(&self.fd, FcntlArg::F_GETPIPE_SZ)
-                .map_or(TERMINAL_CAPACITY, |bytes| bytes as usize)
-        };
+        let capacity = || fcntl(&self.fd, FcntlArg::F_GETPIPE_SZ).map_or(TERMINAL_CAPACITY, |bytes| bytes as usize);
         *self.backlog.get_or_insert_with(capacity) > 0
     }
 
@@ -123,9 +114,7 @@ impl Source {
             Ok(0) | Err(_) => return None,
             Ok(length) => length,
         };
-        self.backlog = self
-            .backlog
-            .map(|backlog| if length == 0 { 0 } else { backlog.saturating_sub(length) });
+        self.backlog = self.backlog.map(|backlog| if length == 0 { 0 } else { backlog.saturating_sub(length) });
         Some(&buffer[..length])
     }
 

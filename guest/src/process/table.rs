@@ -36,9 +36,7 @@ impl Processes {
     }
 
     pub fn control(&mut self, id: u64, control: Control) {
-        let has_id = |process: &&mut Process| {
-            process.session.as_ref().is_some_and(|session| session.id == id)
-        };
+        let has_id = |process: &&mut Process| process.session.as_ref().is_some_and(|session| session.id == id);
         if let Some(process) = self.0.iter_mut().find(has_id) {
             process.control(control);
         }
@@ -55,11 +53,7 @@ impl Processes {
     /// Gives an inherited container a new session. What it has written so far belongs in its source's log.
     pub fn attach(&mut self, pid: Pid, id: u64, stdin: bool, buffer: &mut [u8]) -> Result<()> {
         let process = self.running(pid).context("the container's process is gone")?;
-        ensure!(
-            process.session.is_none(),
-            "container {:?} has already been started",
-            process.container
-        );
+        ensure!(process.session.is_none(), "container {:?} has already been started", process.container);
         process.stdio.outputs.iter_mut().flatten().for_each(|source| source.discard(buffer));
         process.stdio.input.take_if(|_| !stdin);
         process.session = Some(Session::new(id));
