@@ -1,11 +1,12 @@
 //! The pod's cgroup on the host, and the leaf in it that holds the monitor.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use tiffin_vm::Cgroup;
 use tokio::time::sleep;
 
 use crate::directory::unless_missing;
@@ -25,9 +26,7 @@ const REMOVE_INTERVAL: Duration = Duration::from_millis(10);
 pub fn leaf(cgroups_path: &str, short_id: &str) -> Result<PathBuf> {
     let parent = match cgroups_path.split_once(':') {
         Some((slice, _)) => slice_path(slice),
-        None => {
-            Path::new(cgroups_path.trim_start_matches('/')).parent().unwrap_or(Path::new("")).into()
-        }
+        None => Path::new(cgroups_path.trim_start_matches('/')).parent().unwrap_or(Path::new("")).into(),
     };
     let plain = parent.components().all(|part| matches!(part, Component::Normal(_)));
     ensure!(plain, "the cgroup path {cgroups_path:?} leads out of the cgroup tree");
@@ -44,15 +43,41 @@ fn slice_path(slice: &str) -> PathBuf {
     ends.map(|end| format!("{}.slice", &name[..end])).collect()
 }
 
+/// Makes the leaf, and keeps the cpuset controller enabled all the way down to it.
+///
+/// systemd takes that controller from a slice that holds none of its own units, and the kubelet kills a pod whose
+/// cgroup lacks it. The kernel refuses to disable a controller that a child passes on.
+pub fn create(leaf: &Path) -> Result<Cgroup> {
+    let cgroup = Cgroup::create(leaf)?;
+    if slice(leaf).is_some() && has_cpuset(&Path::new(ROOT).join("cgroup.controllers")) {
+        // systemd may come in between.
+        let pinned = pass_cpuset_on(leaf).or_else(|_| pass_cpuset_on(leaf));
+        pinned.with_context(|| format!("cannot enable the cpuset controller in {}", leaf.display()))?;
+    }
+    Ok(cgroup)
+}
+
+fn pass_cpuset_on(cgroup: &Path) -> io::Result<()> {
+    let control = cgroup.join("cgroup.subtree_control");
+    if cgroup.starts_with(ROOT) && !has_cpuset(&control) {
+        cgroup.parent().map_or(Ok(()), pass_cpuset_on)?;
+        fs::write(control, "+cpuset")?;
+    }
+    Ok(())
+}
+
+fn has_cpuset(list: &Path) -> bool {
+    fs::read_to_string(list).is_ok_and(|controllers| controllers.contains("cpuset"))
+}
+
+/// The name of the leaf's parent, if systemd manages that.
+fn slice(leaf: &Path) -> Option<&str> {
+    leaf.parent()?.file_name()?.to_str().filter(|name| name.ends_with(".slice"))
+}
+
 /// Where systemd finds the raised limit of a pod's slice. Without it, each `daemon-reload` would put the old one back.
 fn drop_in(leaf: &Path) -> Option<PathBuf> {
-    let slice = leaf.parent()?.file_name()?.to_str().filter(|name| name.ends_with(".slice"))?;
-    Some(
-        Path::new(SYSTEMD_UNITS)
-            .join(format!("{slice}.d"))
-            .join(leaf.file_name()?)
-            .with_extension("conf"),
-    )
+    Some(Path::new(SYSTEMD_UNITS).join(format!("{}.d", slice(leaf)?)).join(leaf.file_name()?).with_extension("conf"))
 }
 
 /// Kills whatever is left in the leaf, and removes it.
@@ -64,13 +89,10 @@ pub async fn remove(leaf: &Path) -> Result<()> {
     }
     for _ in 0..REMOVE_ATTEMPTS {
         match fs::remove_dir(leaf) {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                drop(fs::write(leaf.join("cgroup.kill"), "1"))
-            }
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => drop(fs::write(leaf.join("cgroup.kill"), "1")),
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             done => {
-                return done
-                    .with_context(|| format!("cannot remove the cgroup {}", leaf.display()));
+                return done.with_context(|| format!("cannot remove the cgroup {}", leaf.display()));
             }
         }
         sleep(REMOVE_INTERVAL).await;
@@ -91,9 +113,7 @@ impl MemoryLimit {
     pub fn fit(leaf: &Path, pod_uid: &str, ram: u64) -> Result<Option<Self>> {
         let cgroup = leaf.parent().unwrap_or(leaf);
         let name = cgroup.file_name().unwrap_or_default().to_string_lossy().replace('_', "-");
-        let Some(limit) =
-            read(cgroup, "memory.max").ok().filter(|_| name.contains(&format!("pod{pod_uid}")))
-        else {
+        let Some(limit) = read(cgroup, "memory.max").ok().filter(|_| name.contains(&format!("pod{pod_uid}"))) else {
             return Ok(None);
         };
         let base = limit.max(ram + MONITOR_BYTES + ram / RAM_PER_PAGE_TABLE_BYTE);
@@ -110,22 +130,17 @@ impl MemoryLimit {
     fn set(&self, bytes: u64) -> Result<()> {
         if let Some(drop_in) = &self.drop_in {
             let directory = drop_in.parent().map_or(Ok(()), fs::create_dir_all);
-            let written = directory
-                .and_then(|()| fs::write(drop_in, format!("[Slice]\nMemoryMax={bytes}\n")));
+            let written = directory.and_then(|()| fs::write(drop_in, format!("[Slice]\nMemoryMax={bytes}\n")));
             written.with_context(|| format!("cannot write {}", drop_in.display()))?;
         }
         let file = self.cgroup.join("memory.max");
-        fs::write(&file, bytes.to_string())
-            .with_context(|| format!("cannot raise {}", file.display()))
+        fs::write(&file, bytes.to_string()).with_context(|| format!("cannot raise {}", file.display()))
     }
 }
 
 fn read(cgroup: &Path, name: &str) -> Result<u64> {
     let file = cgroup.join(name);
-    Ok(fs::read_to_string(&file)
-        .with_context(|| format!("cannot read {}", file.display()))?
-        .trim()
-        .parse()?)
+    Ok(fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?.trim().parse()?)
 }
 
 #[cfg(test)]
@@ -142,11 +157,7 @@ mod tests {
             ("/id", ""),
             ("", ""),
         ] {
-            assert_eq!(
-                leaf(path, "1f").unwrap(),
-                Path::new(ROOT).join(parent).join("tiffin-1f"),
-                "{path}"
-            );
+            assert_eq!(leaf(path, "1f").unwrap(), Path::new(ROOT).join(parent).join("tiffin-1f"), "{path}");
         }
     }
 
@@ -155,14 +166,9 @@ mod tests {
         assert!(leaf("/a/../../etc/id", "1f").is_err());
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let path: String =
-                (0..6).map(|_| rng.choice(["/", "..", "-", ":", "é", ".slice"]).unwrap()).collect();
+            let path: String = (0..6).map(|_| rng.choice(["/", "..", "-", ":", "é", ".slice"]).unwrap()).collect();
             if let Ok(leaf) = leaf(&path, "1f") {
-                assert!(
-                    leaf.starts_with(ROOT)
-                        && leaf.components().all(|part| part != Component::ParentDir),
-                    "{path}"
-                );
+                assert!(leaf.starts_with(ROOT) && leaf.components().all(|part| part != Component::ParentDir), "{path}");
             }
         }
     }

@@ -46,30 +46,16 @@ impl Container {
         let record = describe(pod, &spec)?;
         let name = record.observed.name.clone();
         let plan = pod.roster().plan(&record)?;
-        let made = |duties| Self {
-            name: name.clone(),
-            task_id: request.id.clone(),
-            plan,
-            duties: Mutex::new(duties),
-        };
+        let made = |duties| Self { name: name.clone(), task_id: request.id.clone(), plan, duties: Mutex::new(duties) };
         if plan == Plan::Succeed {
             return Ok(made(Duties::default()));
         }
 
         spec::check(&spec)?;
-        let owner = Owner {
-            pod_uid: &pod.sandbox.pod.uid,
-            sandbox_id: &pod.sandbox.id,
-            container_id: &request.id,
-        };
-        let Volumes { mounts, watched, termination_log } =
-            Volumes::new(&spec::take_binds(&mut spec), &owner)?;
-        let container = guest::Container {
-            name: name.clone(),
-            pid_namespace: pid_namespace(pod, &spec)?,
-            spec,
-            mounts,
-        };
+        let owner = Owner { pod_uid: &pod.sandbox.pod.uid, sandbox_id: &pod.sandbox.id, container_id: &request.id };
+        let Volumes { mounts, watched, termination_log } = Volumes::new(&spec::take_binds(&mut spec), &owner)?;
+        let container =
+            guest::Container { name: name.clone(), pid_namespace: pid_namespace(pod, &spec)?, spec, mounts };
         if plan == Plan::Adopt {
             let _no_freeze = pod.gate.read().await;
             in_time(pod.vm.agent().adopt(container)).await?;
@@ -97,8 +83,7 @@ impl Container {
             return Ok(());
         }
         let _no_freeze = pod.gate.read().await;
-        let guest =
-            process.start(in_time(pod.vm.agent().start(&self.name, process.has_stdin()))).await?;
+        let guest = process.start(in_time(pod.vm.agent().start(&self.name, process.has_stdin()))).await?;
         pod.roster().started(&self.name);
 
         let copy = process.attach(guest);
@@ -129,13 +114,7 @@ impl Container {
         Ok(())
     }
 
-    pub async fn kill(
-        &self,
-        pod: &Arc<Pod>,
-        process: &Process,
-        signal: u32,
-        all: bool,
-    ) -> Result<()> {
+    pub async fn kill(&self, pod: &Arc<Pod>, process: &Process, signal: u32, all: bool) -> Result<()> {
         if process.signal(signal).await? {
             pod.roster().signalled(&self.name);
             if all {
@@ -177,27 +156,15 @@ impl Container {
 
 fn describe(pod: &Pod, spec: &Spec) -> Result<Record> {
     let process = spec.process().as_ref().context("the container has no process")?;
-    let [args, env] =
-        [process.args(), process.env()].map(|list| list.as_deref().unwrap_or_default());
-    Ok(pod.roster().record(
-        spec::annotation(spec, "container-name")?,
-        spec::annotation(spec, "image-name")?,
-        args,
-        env,
-    ))
+    let [args, env] = [process.args(), process.env()].map(|list| list.as_deref().unwrap_or_default());
+    Ok(pod.roster().record(spec::annotation(spec, "container-name")?, spec::annotation(spec, "image-name")?, args, env))
 }
 
 fn pid_namespace(pod: &Pod, spec: &Spec) -> Result<PidNamespace> {
     let Some(pid) = spec::joined_pid(spec)? else { return Ok(PidNamespace::Own) };
     let tasks = pod.tasks();
-    let task = tasks
-        .values()
-        .find(|task| task.first.pid == pid)
-        .context("the target container is not running")?;
-    Ok(task
-        .container
-        .as_ref()
-        .map_or(PidNamespace::Pod, |target| PidNamespace::Container(target.name.clone())))
+    let task = tasks.values().find(|task| task.first.pid == pid).context("the target container is not running")?;
+    Ok(task.container.as_ref().map_or(PidNamespace::Pod, |target| PidNamespace::Container(target.name.clone())))
 }
 
 fn warn_of_env_changes(pod: &Pod, record: &Record) {
@@ -220,10 +187,6 @@ fn warn_of_env_changes(pod: &Pod, record: &Record) {
 async fn flush(pod: &Pod, container: &str, log: Option<TerminationLog>) -> Result<()> {
     let Some(TerminationLog { host, guest }) = log else { return Ok(()) };
     let message = briefly(pod.vm.agent().read_mirror(container, &guest)).await?;
-    let mut file = OpenOptions::new()
-        .write(true)
-        .truncate(true)
-        .custom_flags(nix::libc::O_NOFOLLOW)
-        .open(host)?;
+    let mut file = OpenOptions::new().write(true).truncate(true).custom_flags(nix::libc::O_NOFOLLOW).open(host)?;
     Ok(file.write_all(&message)?)
 }

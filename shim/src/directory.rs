@@ -53,11 +53,9 @@ impl Directory {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        unless_missing(self.lock().and_then(|_lock| {
-            match fs::read_link(&self.link)? == self.own {
-                true => fs::remove_file(&self.link),
-                false => Ok(()),
-            }
+        unless_missing(self.lock().and_then(|_lock| match fs::read_link(&self.link)? == self.own {
+            true => fs::remove_file(&self.link),
+            false => Ok(()),
         }))?;
         unless_missing(fs::remove_dir_all(&self.own))
     }

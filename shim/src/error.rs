@@ -36,12 +36,8 @@ mod tests {
 
     #[test]
     fn context_adds_to_the_message_and_keeps_the_code() {
-        let error =
-            anyhow::Error::new(Error::NotFound("there is no task a".into())).context("cannot kill");
+        let error = anyhow::Error::new(Error::NotFound("there is no task a".into())).context("cannot kill");
         let ttrpc::Error::RpcStatus(status) = to_ttrpc(error) else { panic!("not a status") };
-        assert_eq!(
-            (status.code(), status.message()),
-            (Code::NOT_FOUND, "cannot kill: there is no task a")
-        );
+        assert_eq!((status.code(), status.message()), (Code::NOT_FOUND, "cannot kill: there is no task a"));
     }
 }

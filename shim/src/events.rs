@@ -66,11 +66,7 @@ impl Events {
 }
 
 pub fn to_any<M: Message>(package: &str, message: &M) -> Result<Any> {
-    Ok(Any {
-        type_url: format!("{package}.{}", M::NAME),
-        value: message.write_to_bytes()?,
-        ..Default::default()
-    })
+    Ok(Any { type_url: format!("{package}.{}", M::NAME), value: message.write_to_bytes()?, ..Default::default() })
 }
 
 async fn forward(address: String, mut items: mpsc::Receiver<Item>) {
@@ -91,11 +87,7 @@ async fn forward(address: String, mut items: mpsc::Receiver<Item>) {
 }
 
 /// Keeps the connection only if it worked.
-async fn send(
-    connection: &mut Option<EventsClient>,
-    address: &str,
-    request: &ForwardRequest,
-) -> Result<()> {
+async fn send(connection: &mut Option<EventsClient>, address: &str, request: &ForwardRequest) -> Result<()> {
     let client = match connection.take() {
         Some(client) => client,
         None => EventsClient::new(Client::connect(address).await?),

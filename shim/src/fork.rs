@@ -21,27 +21,16 @@ const DEADLINE: Duration = Duration::from_secs(100);
 const QUEUE: usize = 256;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
-pub async fn request(
-    namespace: &str,
-    source: &str,
-    request: Request,
-) -> Result<(Frozen, Inheritance)> {
+pub async fn request(namespace: &str, source: &str, request: Request) -> Result<(Frozen, Inheritance)> {
     let ask = async {
-        let mut channel =
-            match Channel::connect(&socket_of(Path::new(DIRECTORY), namespace, source)) {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::NotFound | ErrorKind::ConnectionRefused
-                    ) =>
-                {
-                    bail!("it is not running under tiffin on this node")
-                }
-                connected => connected?,
-            };
-        let Forked { parcel, inheritance } = timeout(DEADLINE, channel.call(&request))
-            .await
-            .context("its shim does not answer")??;
+        let mut channel = match Channel::connect(&socket_of(Path::new(DIRECTORY), namespace, source)) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+                bail!("it is not running under tiffin on this node")
+            }
+            connected => connected?,
+        };
+        let Forked { parcel, inheritance } =
+            timeout(DEADLINE, channel.call(&request)).await.context("its shim does not answer")??;
         anyhow::Ok((Frozen::from_parcel(parcel)?, inheritance))
     };
     ask.await.with_context(|| format!("cannot fork pod {source:?}"))
@@ -65,9 +54,7 @@ pub async fn serve(pod: &Arc<Pod>, listener: Listener) {
         while let Some(first) = waiting.recv().await {
             let quiet = pod.gate.write().await;
             let mut clones = Vec::new();
-            for (channel, request) in
-                [first].into_iter().chain(std::iter::from_fn(|| waiting.try_recv().ok()))
-            {
+            for (channel, request) in [first].into_iter().chain(std::iter::from_fn(|| waiting.try_recv().ok())) {
                 match consent(pod, request) {
                     Ok(inheritance) => clones.push((channel, inheritance)),
                     Err(error) => reply(&channel, Err(&error)).await,
@@ -110,12 +97,7 @@ async fn freeze(pod: &Pod, clones: usize) -> Result<Frozen> {
     }
     let frozen = pod.vm.freeze().await.context("its VM did not freeze")?;
     let source = &pod.sandbox.pod;
-    log::info!(
-        "pod {}/{} paused for {:?} to give {clones} clone(s)",
-        source.namespace,
-        source.name,
-        frozen.pause()
-    );
+    log::info!("pod {}/{} paused for {:?} to give {clones} clone(s)", source.namespace, source.name, frozen.pause());
     Ok(frozen)
 }
 
@@ -142,8 +124,6 @@ async fn give(channel: &Channel, frozen: Result<Frozen>, inheritance: Inheritanc
 async fn reply(channel: &Channel, answer: Result<&Forked, &anyhow::Error>) {
     if let Err(error) = channel.send(&answer.map_err(|error| format!("{error:#}"))).await {
         log::warn!("cannot answer a fork request: {error}");
-        let _ = channel
-            .send(&Reply::<()>::Err(format!("its shim cannot send the answer: {error}")))
-            .await;
+        let _ = channel.send(&Reply::<()>::Err(format!("its shim cannot send the answer: {error}"))).await;
     }
 }

@@ -77,8 +77,7 @@ impl containerd_shim::Shim for Shim {
         let spec = spec::load(&self.bundle).map_err(other)?;
         let sandbox = spec::annotation(&spec, "sandbox-id").map_err(other)?;
         if sandbox == self.id {
-            fs::write(self.bundle.join(ADDRESS_FILE), options.socket_address(sandbox))
-                .map_err(other)?;
+            fs::write(self.bundle.join(ADDRESS_FILE), options.socket_address(sandbox)).map_err(other)?;
         }
         containerd_shim::spawn(options, sandbox, Vec::new()).await
     }
@@ -87,9 +86,7 @@ impl containerd_shim::Shim for Shim {
     async fn delete_shim(&mut self) -> Result<DeleteResponse> {
         if let Ok(address) = fs::read_to_string(self.bundle.join(ADDRESS_FILE)) {
             remove_socket(&address).map_err(other)?;
-            let sandbox = spec::load(&self.bundle)
-                .and_then(|spec| Sandbox::new(&self.id, &spec))
-                .map_err(other)?;
+            let sandbox = spec::load(&self.bundle).and_then(|spec| Sandbox::new(&self.id, &spec)).map_err(other)?;
             sandbox.clean_up().await.map_err(other)?;
         }
         let exited_at = Some(SystemTime::now().into()).into();

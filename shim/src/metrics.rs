@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use containerd_shim::protos::cgroups_v2::metrics::{
-    CPUStat, MemoryEvents, MemoryStat, Metrics, PidsStat,
-};
+use containerd_shim::protos::cgroups_v2::metrics::{CPUStat, MemoryEvents, MemoryStat, Metrics, PidsStat};
 
 pub const PACKAGE: &str = "io.containerd.cgroups.v2";
 pub const FILES: &[&str] = &[
@@ -39,13 +37,8 @@ pub fn parse(files: &BTreeMap<String, String>) -> Metrics {
             anon file kernel_stack slab sock shmem file_mapped file_dirty file_writeback anon_thp inactive_anon
             active_anon inactive_file active_file unevictable slab_reclaimable slab_unreclaimable pgfault pgmajfault)
     };
-    let memory_events =
-        keyed!(MemoryEvents from text("memory.events"); low high max oom oom_kill oom_group_kill);
-    let pids = PidsStat {
-        current: single("pids.current"),
-        limit: single("pids.max"),
-        ..Default::default()
-    };
+    let memory_events = keyed!(MemoryEvents from text("memory.events"); low high max oom oom_kill oom_group_kill);
+    let pids = PidsStat { current: single("pids.current"), limit: single("pids.max"), ..Default::default() };
     Metrics {
         cpu: Some(cpu).into(),
         memory: Some(memory).into(),
@@ -80,14 +73,8 @@ mod tests {
             ("memory.max", "max\n"),
         ];
         let metrics = parse(&files.map(|(name, text)| (name.into(), text.into())).into());
-        assert_eq!(
-            (metrics.cpu.usage_usec, metrics.memory_events.oom_kill, metrics.pids.current),
-            (70, 5, 0)
-        );
+        assert_eq!((metrics.cpu.usage_usec, metrics.memory_events.oom_kill, metrics.pids.current), (70, 5, 0));
         let memory = metrics.memory;
-        assert_eq!(
-            (memory.anon, memory.file, memory.usage, memory.usage_limit),
-            (2, 0, 4096, u64::MAX)
-        );
+        assert_eq!((memory.anon, memory.file, memory.usage, memory.usage_limit), (2, 0, 4096, u64::MAX));
     }
 }

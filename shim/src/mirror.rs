@@ -23,16 +23,13 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// Links are copied as links, so none leads out of the tree on the host.
 pub fn read(path: &Path) -> Result<Node> {
     let mut budget = MAX_BYTES;
-    read_within(path, &mut budget, MAX_DEPTH)
-        .with_context(|| format!("cannot copy {path:?} into the guest"))
+    read_within(path, &mut budget, MAX_DEPTH).with_context(|| format!("cannot copy {path:?} into the guest"))
 }
 
 fn read_within(path: &Path, budget: &mut u64, depth: usize) -> Result<Node> {
     let metadata = fs::symlink_metadata(path)?;
     let bytes = ENTRY_BYTES + if metadata.is_file() { metadata.len() } else { 0 };
-    *budget = budget
-        .checked_sub(bytes)
-        .with_context(|| format!("it is larger than {} MiB", MAX_BYTES >> 20))?;
+    *budget = budget.checked_sub(bytes).with_context(|| format!("it is larger than {} MiB", MAX_BYTES >> 20))?;
     if metadata.is_symlink() {
         return Ok(Node::Symlink(fs::read_link(path)?));
     }
@@ -43,10 +40,7 @@ fn read_within(path: &Path, budget: &mut u64, depth: usize) -> Result<Node> {
     let mut children = BTreeMap::new();
     for entry in fs::read_dir(path)? {
         let entry = entry?;
-        children.insert(
-            entry.file_name().to_string_lossy().into(),
-            read_within(&entry.path(), budget, depth - 1)?,
-        );
+        children.insert(entry.file_name().to_string_lossy().into(), read_within(&entry.path(), budget, depth - 1)?);
     }
     Ok(Node::Directory(access(&metadata), children))
 }
@@ -102,10 +96,7 @@ pub async fn follow(mut volumes: Vec<Watched>, agent: &Agent, container: &str) -
         sleep(POLL_INTERVAL).await;
         for volume in &mut volumes {
             if let Err(error) = volume.refresh(agent, container).await {
-                log::warn!(
-                    "cannot update {:?} in container {container:?}: {error:#}",
-                    volume.destination
-                );
+                log::warn!("cannot update {:?} in container {container:?}: {error:#}", volume.destination);
             }
         }
     }
@@ -126,9 +117,7 @@ mod tests {
         fs::write(&canary, "secret").unwrap();
         fs::write(volume.join("key"), "value").unwrap();
         symlink(&canary, volume.join("link")).unwrap();
-        let Node::Directory(_, children) = read(&volume).unwrap() else {
-            panic!("not a directory")
-        };
+        let Node::Directory(_, children) = read(&volume).unwrap() else { panic!("not a directory") };
         assert_eq!(children["link"], Node::Symlink(canary));
         assert!(matches!(&children["key"], Node::File(_, bytes) if bytes == b"value"));
     }

@@ -65,9 +65,7 @@ impl RightsWatch {
 pub fn warn(pod: PodRef, reason: &str, message: String) {
     log::warn!("pod {}/{}: {message}", pod.namespace, pod.name);
     let request = Request::Warn { pod, reason: reason.into(), message };
-    tokio::spawn(async {
-        call::<()>(request).await.inspect_err(|error| log::warn!("lost an event: {error:#}"))
-    });
+    tokio::spawn(async { call::<()>(request).await.inspect_err(|error| log::warn!("lost an event: {error:#}")) });
 }
 
 async fn ask(request: &Request) -> io::Result<Channel> {
@@ -86,12 +84,9 @@ async fn call<T: DeserializeOwned>(request: Request) -> Result<T> {
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 return Err(error).context("tiffin-node's answer");
             }
-            Err(_) if Instant::now() < *give_up.get_or_insert(Instant::now() + RESTART) => {
-                sleep(RETRY_AFTER).await
-            }
+            Err(_) if Instant::now() < *give_up.get_or_insert(Instant::now() + RESTART) => sleep(RETRY_AFTER).await,
             Err(error) => {
-                return Err(error)
-                    .context(format!("tiffin-node is not running on this node ({SOCKET})"));
+                return Err(error).context(format!("tiffin-node is not running on this node ({SOCKET})"));
             }
         }
     }

@@ -19,7 +19,7 @@ use tiffin_vm::{Cgroup, Frozen, Home, Install, Vm, console_tail};
 use tokio::sync::RwLock;
 use tokio::time::timeout;
 
-use crate::cgroup::MemoryLimit;
+use crate::cgroup::{self, MemoryLimit};
 use crate::events::Events;
 use crate::node::RightsWatch;
 use crate::process::{KILLED, LOST, lock};
@@ -51,12 +51,11 @@ impl Pod {
     pub async fn start(sandbox: Arc<Sandbox>, spec: &Spec, events: Events) -> Result<Arc<Self>> {
         let netns = sandbox::network_namespace(spec)?;
         let console = sandbox.directory.create().context("cannot make the pod's directory")?;
-        let cgroup = Cgroup::create(&sandbox.leaf)?;
+        let cgroup = cgroup::create(&sandbox.leaf)?;
         let annotations = spec.annotations().clone().into_iter().flatten().collect();
         let prepare = async {
             let Admission { origin, unrestricted, forkable, containers } =
-                node::admit(tiffin_proto::node::Pod { pod: sandbox.pod.clone(), annotations })
-                    .await?;
+                node::admit(tiffin_proto::node::Pod { pod: sandbox.pod.clone(), annotations }).await?;
             let (frozen, inheritance) = obtain(&sandbox, origin, &containers, &cgroup).await?;
             Ok((frozen, inheritance, containers, unrestricted, forkable))
         };
@@ -64,18 +63,10 @@ impl Pod {
             tokio::try_join!(biased; prepare, Link::open(netns))?;
 
         let memory_limit = MemoryLimit::fit(&sandbox.leaf, &sandbox.pod.uid, frozen.size().memory)?;
-        let identity = Identity {
-            hostname: spec.hostname().clone().unwrap_or_default(),
-            network: Some(link.network()),
-        };
-        let home = Home {
-            identity,
-            tap: Some(link.tap()),
-            console: console.try_clone()?,
-            cgroup: Some(cgroup),
-        };
-        let (inherited, strays) =
-            inheritance.map(|inheritance| (inheritance.containers, inheritance.strays)).unzip();
+        let identity =
+            Identity { hostname: spec.hostname().clone().unwrap_or_default(), network: Some(link.network()) };
+        let home = Home { identity, tap: Some(link.tap()), console: console.try_clone()?, cgroup: Some(cgroup) };
+        let (inherited, strays) = inheritance.map(|inheritance| (inheritance.containers, inheritance.strays)).unzip();
         let thaw = async {
             let vm = frozen.thaw(home).await.context("the VM did not start")?;
             in_time(settle(&vm, spec, &strays.unwrap_or_default())).await?;
@@ -83,8 +74,7 @@ impl Pod {
         };
         let (vm, ()) = tokio::try_join!(biased; thaw, link.connect(policy(unrestricted)))?;
 
-        let listener =
-            Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
+        let listener = Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
         sandbox.directory.claim_name().context("cannot listen for forks")?;
         node::started(sandbox.pod.clone()).await?;
         let rights = declared.is_some().then(|| RightsWatch::new(sandbox.pod.clone()));
@@ -130,13 +120,7 @@ impl Pod {
     }
 
     /// Serves forks and follows the pod's rights for as long as the VM lives, and then ends every task, the sandbox last.
-    async fn run(
-        self: Arc<Self>,
-        listener: Listener,
-        link: Link,
-        rights: Option<RightsWatch>,
-        console: File,
-    ) {
+    async fn run(self: Arc<Self>, listener: Listener, link: Link, rights: Option<RightsWatch>, console: File) {
         tokio::select! {
             () = self.vm.exited() => {}
             () = fork::serve(&self, listener) => {}
@@ -144,8 +128,7 @@ impl Pod {
         }
         let ordered = self.stopping.swap(true, Ordering::Relaxed);
         if !ordered {
-            let message =
-                format!("the pod's VM died; its console ends with {}", console_tail(&console));
+            let message = format!("the pod's VM died; its console ends with {}", console_tail(&console));
             node::warn(self.sandbox.pod.clone(), "VMDied", message);
         }
         let (sandbox, containers): (Vec<_>, Vec<_>) =
@@ -153,9 +136,7 @@ impl Pod {
         let processes: Vec<_> = containers.iter().flat_map(|task| task.processes()).collect();
         // Output and exits that the guest had sent still count.
         processes.iter().for_each(|process| process.stop_waiting_for_reader());
-        let _ =
-            timeout(BRIEF_DEADLINE, join_all(processes.iter().map(|process| process.detached())))
-                .await;
+        let _ = timeout(BRIEF_DEADLINE, join_all(processes.iter().map(|process| process.detached()))).await;
         for process in processes.iter().chain(sandbox.iter().map(|task| &task.first)) {
             process.exit(if ordered { KILLED } else { LOST });
         }
@@ -192,8 +173,7 @@ async fn obtain(
         }
         Origin::Fork { name, uid } => {
             let request = Request::Fork { uid, containers: containers.clone() };
-            let (frozen, inheritance) =
-                fork::request(&sandbox.pod.namespace, &name, request).await?;
+            let (frozen, inheritance) = fork::request(&sandbox.pod.namespace, &name, request).await?;
             Ok((frozen, Some(inheritance)))
         }
     }
@@ -201,8 +181,7 @@ async fn obtain(
 
 /// Sets the pod's sysctls and removes the containers that it has not declared, in one round trip.
 async fn settle(vm: &Vm, spec: &Spec, strays: &[String]) -> Result<()> {
-    let sysctls: BTreeMap<_, _> =
-        spec.linux().iter().flat_map(|linux| linux.sysctl().clone()).flatten().collect();
+    let sysctls: BTreeMap<_, _> = spec.linux().iter().flat_map(|linux| linux.sysctl().clone()).flatten().collect();
     let removed = try_join_all(strays.iter().map(|name| vm.agent().delete(name)));
     tokio::try_join!(biased; vm.agent().set_sysctls(sysctls), removed).map(drop)
 }
@@ -216,7 +195,5 @@ pub async fn briefly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(deadline, call)
-        .await
-        .map_err(|_| anyhow!("the guest did not answer within {deadline:?}"))?
+    timeout(deadline, call).await.map_err(|_| anyhow!("the guest did not answer within {deadline:?}"))?
 }

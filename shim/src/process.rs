@@ -50,10 +50,7 @@ pub struct Exited {
 impl State {
     fn leads_to(self, next: Self) -> bool {
         use State::*;
-        matches!(
-            (self, next),
-            (Created, Starting) | (Starting, Running) | (Created | Starting | Running, Exited(_))
-        )
+        matches!((self, next), (Created, Starting) | (Starting, Running) | (Created | Starting | Running, Exited(_)))
     }
 
     pub fn exited(self) -> Option<Exited> {
@@ -84,13 +81,7 @@ struct Io {
 }
 
 impl Process {
-    pub fn new(
-        task_id: &str,
-        exec_id: Option<&str>,
-        pid: u32,
-        stdio: Stdio,
-        events: Events,
-    ) -> Result<Self> {
+    pub fn new(task_id: &str, exec_id: Option<&str>, pid: u32, stdio: Stdio, events: Events) -> Result<Self> {
         let (fifos, stdin_hold) = Fifos::open(&stdio)?;
         Ok(Self {
             task_id: task_id.into(),
@@ -122,22 +113,16 @@ impl Process {
             let (container_id, pid) = (self.task_id.clone(), self.pid);
             match self.exec_id.clone() {
                 None => self.events.publish(TaskStart { container_id, pid, ..Default::default() }),
-                Some(exec_id) => self.events.publish(TaskExecStarted {
-                    container_id,
-                    exec_id,
-                    pid,
-                    ..Default::default()
-                }),
+                Some(exec_id) => {
+                    self.events.publish(TaskExecStarted { container_id, exec_id, pid, ..Default::default() })
+                }
             }
         }
         Ok(launched)
     }
 
     /// Takes over a process of the guest. The future copies its stdio, and fails if the guest is gone.
-    pub fn attach(
-        &self,
-        guest: agent::Process,
-    ) -> impl Future<Output = Result<guest::Exit>> + use<> {
+    pub fn attach(&self, guest: agent::Process) -> impl Future<Output = Result<guest::Exit>> + use<> {
         let (mut io, handle) = (self.io(), guest.handle());
         if let Some((rows, columns)) = io.size {
             // If the guest is gone, the copy says so.
@@ -213,10 +198,7 @@ impl Process {
         if self.state() == State::Created {
             self.exit(KILLED);
         }
-        Ok(self
-            .state()
-            .exited()
-            .ok_or_else(|| Error::WrongState(format!("process {} is still running", self.id())))?)
+        Ok(self.state().exited().ok_or_else(|| Error::WrongState(format!("process {} is still running", self.id())))?)
     }
 
     pub fn resize(&self, rows: u16, columns: u16) -> Result<()> {
@@ -262,14 +244,7 @@ mod tests {
     use super::*;
 
     fn process() -> Process {
-        Process::new(
-            "task",
-            None,
-            next_pid(),
-            Stdio::default(),
-            Events::new("/nonexistent", "test"),
-        )
-        .unwrap()
+        Process::new("task", None, next_pid(), Stdio::default(), Events::new("/nonexistent", "test")).unwrap()
     }
 
     #[tokio::test]

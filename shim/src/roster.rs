@@ -51,18 +51,8 @@ impl Roster {
         let command = format!("{:x}", digest(&args.join("\0")));
         let variables = env.iter().map(|pair| pair.split_once('=').unwrap_or((pair, "")));
         Record {
-            declared: self
-                .declared
-                .iter()
-                .flatten()
-                .find(|declared| declared.name == name)
-                .cloned(),
-            observed: Declared {
-                name: name.into(),
-                image: image.into(),
-                command,
-                runs_once: false,
-            },
+            declared: self.declared.iter().flatten().find(|declared| declared.name == name).cloned(),
+            observed: Declared { name: name.into(), image: image.into(), command, runs_once: false },
             env: variables.map(|(name, value)| (name.into(), digest(value))).collect(),
             finished: false,
         }
@@ -90,8 +80,7 @@ impl Roster {
     pub fn env_changes(&self, wanted: &Record) -> Vec<String> {
         let Some((record, _)) = self.members.get(&wanted.observed.name) else { return Vec::new() };
         let names: BTreeSet<_> = record.env.keys().chain(wanted.env.keys()).collect();
-        let differs =
-            |name: &&String| *name != "HOSTNAME" && record.env.get(*name) != wanted.env.get(*name);
+        let differs = |name: &&String| *name != "HOSTNAME" && record.env.get(*name) != wanted.env.get(*name);
         names.into_iter().filter(differs).cloned().collect()
     }
 
@@ -108,11 +97,8 @@ impl Roster {
     }
 
     pub fn exited(&mut self, name: &str, succeeded: bool) {
-        if let Some(record) =
-            self.advance(name, &[Life::Created, Life::Running, Life::Stopping], Life::Exited)
-        {
-            record.finished |=
-                succeeded && record.declared.as_ref().is_some_and(|declared| declared.runs_once);
+        if let Some(record) = self.advance(name, &[Life::Created, Life::Running, Life::Stopping], Life::Exited) {
+            record.finished |= succeeded && record.declared.as_ref().is_some_and(|declared| declared.runs_once);
         }
     }
 
@@ -154,10 +140,8 @@ impl Roster {
         }
         for &name in names {
             let clone = wanted.iter().find(|wanted| wanted.name == *name);
-            let clone = clone
-                .with_context(|| format!("the clone lacks the source's container {name:?}"))?;
-            if let Some(source) = self.declared.iter().flatten().find(|source| source.name == *name)
-            {
+            let clone = clone.with_context(|| format!("the clone lacks the source's container {name:?}"))?;
+            if let Some(source) = self.declared.iter().flatten().find(|source| source.name == *name) {
                 compare(source, clone)?;
             }
         }
@@ -167,19 +151,9 @@ impl Roster {
 
 fn compare(source: &Declared, clone: &Declared) -> Result<()> {
     let Declared { name, image, command, runs_once } = clone;
-    ensure!(
-        *image == source.image,
-        "container {name:?} has the image {image:?}, but {:?} in the source",
-        source.image
-    );
-    ensure!(
-        *command == source.command,
-        "container {name:?} has another command or other args than in the source"
-    );
-    ensure!(
-        *runs_once == source.runs_once,
-        "container {name:?} is an init container in only one of the two pods"
-    );
+    ensure!(*image == source.image, "container {name:?} has the image {image:?}, but {:?} in the source", source.image);
+    ensure!(*command == source.command, "container {name:?} has another command or other args than in the source");
+    ensure!(*runs_once == source.runs_once, "container {name:?} is an init container in only one of the two pods");
     Ok(())
 }
 
@@ -192,12 +166,7 @@ mod tests {
     use super::*;
 
     fn declared(name: &str) -> Declared {
-        Declared {
-            name: name.into(),
-            image: "python".into(),
-            command: "1f".into(),
-            runs_once: name == "init",
-        }
+        Declared { name: name.into(), image: "python".into(), command: "1f".into(), runs_once: name == "init" }
     }
 
     fn spec() -> Vec<Declared> {
@@ -205,12 +174,7 @@ mod tests {
     }
 
     fn record(roster: &Roster, name: &str) -> Record {
-        roster.record(
-            name,
-            "python",
-            &["serve".into()],
-            &["A=1".into(), "B=2".into(), "HOSTNAME=source".into()],
-        )
+        roster.record(name, "python", &["serve".into()], &["A=1".into(), "B=2".into(), "HOSTNAME=source".into()])
     }
 
     fn run(roster: &mut Roster, name: &str) -> Plan {
@@ -247,10 +211,7 @@ mod tests {
         for _ in 0..3 {
             pod = clone_of(&pod, Some(spec()));
             assert!(refusal(&pod, &spec()).contains("not running yet"));
-            assert_eq!(
-                ["init", "main"].map(|name| run(&mut pod, name)),
-                [Plan::Succeed, Plan::Adopt]
-            );
+            assert_eq!(["init", "main"].map(|name| run(&mut pod, name)), [Plan::Succeed, Plan::Adopt]);
         }
         pod.exited("main", false);
         assert_eq!(run(&mut pod, "main"), Plan::Create);
@@ -266,22 +227,11 @@ mod tests {
     #[test]
     fn a_mismatch_is_refused_by_name() {
         let with_main = |main| refusal(&source(), &[declared("init"), main]);
-        assert!(
-            with_main(Declared { image: "ruby".into(), ..declared("main") })
-                .contains("image \"ruby\"")
-        );
-        assert!(
-            with_main(Declared { command: "2e".into(), ..declared("main") })
-                .contains("another command")
-        );
-        assert!(
-            with_main(Declared { runs_once: true, ..declared("main") }).contains("init container")
-        );
+        assert!(with_main(Declared { image: "ruby".into(), ..declared("main") }).contains("image \"ruby\""));
+        assert!(with_main(Declared { command: "2e".into(), ..declared("main") }).contains("another command"));
+        assert!(with_main(Declared { runs_once: true, ..declared("main") }).contains("init container"));
         assert!(with_main(declared("other")).contains("no container \"other\""));
-        assert!(
-            refusal(&source(), &[declared("main")])
-                .contains("lacks the source's container \"init\"")
-        );
+        assert!(refusal(&source(), &[declared("main")]).contains("lacks the source's container \"init\""));
     }
 
     #[test]
@@ -298,10 +248,7 @@ mod tests {
         let mut source = source();
         run(&mut source, "debugger");
         let inheritance = source.bequeath(Some(&spec())).unwrap();
-        assert_eq!(
-            (inheritance.containers.len(), inheritance.strays),
-            (2, vec!["debugger".into()])
-        );
+        assert_eq!((inheritance.containers.len(), inheritance.strays), (2, vec!["debugger".into()]));
     }
 
     #[test]
@@ -309,10 +256,7 @@ mod tests {
         let clone = clone_of(&source(), None);
         assert_eq!(clone.plan(&record(&clone, "main")).unwrap(), Plan::Adopt);
         let refusal = |record| clone.plan(&record).unwrap_err().to_string();
-        assert!(
-            refusal(clone.record("main", "python", &["other".into()], &[]))
-                .contains("another command")
-        );
+        assert!(refusal(clone.record("main", "python", &["other".into()], &[])).contains("another command"));
         assert!(refusal(record(&clone, "other")).contains("no container \"other\""));
     }
 

@@ -23,19 +23,12 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new(id: &str, spec: &Spec) -> Result<Self> {
-        ensure!(
-            !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric()),
-            "{id:?} is not a sandbox id"
-        );
+        ensure!(!id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric()), "{id:?} is not a sandbox id");
         let short_id = &id[..id.len().min(SHORT_ID)];
         let field = |name| spec::annotation(spec, name).map(String::from);
-        let pod = PodRef {
-            namespace: field("sandbox-namespace")?,
-            name: field("sandbox-name")?,
-            uid: field("sandbox-uid")?,
-        };
-        let cgroups_path =
-            spec.linux().as_ref().and_then(|linux| linux.cgroups_path().as_ref()?.to_str());
+        let pod =
+            PodRef { namespace: field("sandbox-namespace")?, name: field("sandbox-name")?, uid: field("sandbox-uid")? };
+        let cgroups_path = spec.linux().as_ref().and_then(|linux| linux.cgroups_path().as_ref()?.to_str());
         Ok(Self {
             id: id.into(),
             directory: Directory::new(Path::new(DIRECTORY), short_id, &pod.namespace, &pod.name),
@@ -54,16 +47,13 @@ impl Sandbox {
 /// Refuses a pod that asks to share the node's kernel.
 pub fn network_namespace(spec: &Spec) -> Result<&Path> {
     let own = |kind, field: &str| {
-        spec::namespace(spec, kind)
-            .ok_or_else(|| unsupported(format!("{field}: the pod has a kernel of its own")))
+        spec::namespace(spec, kind).ok_or_else(|| unsupported(format!("{field}: the pod has a kernel of its own")))
     };
     let network = own(LinuxNamespaceType::Network, "hostNetwork")?;
     own(LinuxNamespaceType::Pid, "hostPID")?;
     own(LinuxNamespaceType::Ipc, "hostIPC")?;
     if spec::namespace(spec, LinuxNamespaceType::User).is_some() {
-        return Err(unsupported(
-            "user namespaces (hostUsers: false): the pod has a kernel of its own",
-        ));
+        return Err(unsupported("user namespaces (hostUsers: false): the pod has a kernel of its own"));
     }
     network.path().as_deref().context("the sandbox's spec names no network namespace")
 }
@@ -77,9 +67,7 @@ mod tests {
     fn check(kinds: &[&str]) -> Result<PathBuf> {
         let namespaces: Vec<_> =
             kinds.iter().map(|kind| json!({"type": kind, "path": format!("/ns/{kind}")})).collect();
-        let spec = serde_json::from_value(
-            json!({"ociVersion": "1.2.0", "linux": {"namespaces": namespaces}}),
-        )?;
+        let spec = serde_json::from_value(json!({"ociVersion": "1.2.0", "linux": {"namespaces": namespaces}}))?;
         network_namespace(&spec).map(PathBuf::from)
     }
 

@@ -38,10 +38,7 @@ impl Service {
 
     async fn create_sandbox(&self, request: CreateTaskRequest) -> Result<u32> {
         let spec = spec::load(Path::new(&request.bundle))?;
-        ensure!(
-            spec::annotation(&spec, "container-type")? == "sandbox",
-            "the pod's sandbox is not running"
-        );
+        ensure!(spec::annotation(&spec, "container-type")? == "sandbox", "the pod's sandbox is not running");
         let sandbox = Arc::new(Sandbox::new(&request.id, &spec)?);
         if self.sandbox.set(sandbox.clone()).is_err() {
             bail!(Error::Exists("the pod's sandbox".into()));
@@ -81,19 +78,13 @@ async fn create_container(pod: Arc<Pod>, request: CreateTaskRequest) -> Result<u
 }
 
 /// ttrpc drops a call when containerd restarts or its deadline passes. A change must not stop halfway.
-async fn to_the_end<T: Send + 'static>(
-    change: impl Future<Output = Result<T>> + Send + 'static,
-) -> TtrpcResult<T> {
+async fn to_the_end<T: Send + 'static>(change: impl Future<Output = Result<T>> + Send + 'static) -> TtrpcResult<T> {
     tokio::spawn(change).await.unwrap_or_else(|panic| Err(panic.into())).map_err(to_ttrpc)
 }
 
 #[async_trait]
 impl containerd_shim::Task for Service {
-    async fn create(
-        &self,
-        _: &TtrpcContext,
-        request: CreateTaskRequest,
-    ) -> TtrpcResult<CreateTaskResponse> {
+    async fn create(&self, _: &TtrpcContext, request: CreateTaskRequest) -> TtrpcResult<CreateTaskResponse> {
         if !request.checkpoint.is_empty() {
             return Err(to_ttrpc(unsupported("restoring a container from a CRIU checkpoint")));
         }
@@ -138,25 +129,16 @@ impl containerd_shim::Task for Service {
     async fn wait(&self, _: &TtrpcContext, request: WaitRequest) -> TtrpcResult<WaitResponse> {
         let process = self.task(&request.id)?.process(&request.exec_id).map_err(to_ttrpc)?;
         let exited = process.wait().await;
-        Ok(WaitResponse {
-            exit_status: exited.code,
-            exited_at: Some(exited.at.into()).into(),
-            ..Default::default()
-        })
+        Ok(WaitResponse { exit_status: exited.code, exited_at: Some(exited.at.into()).into(), ..Default::default() })
     }
 
     async fn kill(&self, _: &TtrpcContext, request: KillRequest) -> TtrpcResult<Empty> {
         let task = self.task(&request.id)?;
-        to_the_end(async move { task.kill(&request.exec_id, request.signal, request.all).await })
-            .await?;
+        to_the_end(async move { task.kill(&request.exec_id, request.signal, request.all).await }).await?;
         Ok(Empty::new())
     }
 
-    async fn delete(
-        &self,
-        _: &TtrpcContext,
-        request: DeleteRequest,
-    ) -> TtrpcResult<DeleteResponse> {
+    async fn delete(&self, _: &TtrpcContext, request: DeleteRequest) -> TtrpcResult<DeleteResponse> {
         let task = self.task(&request.id)?;
         let (pid, exited) = to_the_end(async move { task.delete(&request.exec_id).await }).await?;
         let exited_at = Some(exited.at.into()).into();
@@ -169,8 +151,7 @@ impl containerd_shim::Task for Service {
     }
 
     async fn resize_pty(&self, _: &TtrpcContext, request: ResizePtyRequest) -> TtrpcResult<Empty> {
-        let [rows, columns] =
-            [request.height, request.width].map(|cells| cells.try_into().unwrap_or(u16::MAX));
+        let [rows, columns] = [request.height, request.width].map(|cells| cells.try_into().unwrap_or(u16::MAX));
         let process = self.task(&request.id)?.process(&request.exec_id);
         process.and_then(|process| process.resize(rows, columns)).map_err(to_ttrpc)?;
         Ok(Empty::new())
@@ -187,8 +168,7 @@ impl containerd_shim::Task for Service {
     /// Lists the processes that containerd has started, and not their children in the guest.
     async fn pids(&self, _: &TtrpcContext, request: PidsRequest) -> TtrpcResult<PidsResponse> {
         let processes = self.task(&request.id)?.processes();
-        let processes =
-            processes.iter().map(|process| ProcessInfo { pid: process.pid, ..Default::default() });
+        let processes = processes.iter().map(|process| ProcessInfo { pid: process.pid, ..Default::default() });
         Ok(PidsResponse { processes: processes.collect(), ..Default::default() })
     }
 
@@ -206,19 +186,13 @@ impl containerd_shim::Task for Service {
     async fn update(&self, _: &TtrpcContext, request: UpdateTaskRequest) -> TtrpcResult<Empty> {
         let task = self.task(&request.id)?;
         let resize = async move {
-            task.container("a resize")?
-                .resize(&task.pod, serde_json::from_slice(&request.resources.value)?)
-                .await
+            task.container("a resize")?.resize(&task.pod, serde_json::from_slice(&request.resources.value)?).await
         };
         to_the_end(resize).await?;
         Ok(Empty::new())
     }
 
-    async fn connect(
-        &self,
-        _: &TtrpcContext,
-        request: ConnectRequest,
-    ) -> TtrpcResult<ConnectResponse> {
+    async fn connect(&self, _: &TtrpcContext, request: ConnectRequest) -> TtrpcResult<ConnectResponse> {
         let task_pid = self.task(&request.id).map_or(0, |task| task.first.pid);
         Ok(ConnectResponse { shim_pid: std::process::id(), task_pid, ..Default::default() })
     }

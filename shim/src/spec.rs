@@ -22,9 +22,7 @@ pub fn load(bundle: &Path) -> Result<Spec> {
 pub fn annotation<'a>(spec: &'a Spec, name: &str) -> Result<&'a str> {
     let key = format!("io.kubernetes.cri.{name}");
     let value = spec.annotations().as_ref().and_then(|annotations| annotations.get(&key));
-    value
-        .map(String::as_str)
-        .ok_or_else(|| unsupported(format!("tasks from outside the CRI: {key} is missing")))
+    value.map(String::as_str).ok_or_else(|| unsupported(format!("tasks from outside the CRI: {key} is missing")))
 }
 
 pub fn namespace(spec: &Spec, kind: LinuxNamespaceType) -> Option<&LinuxNamespace> {
@@ -33,8 +31,7 @@ pub fn namespace(spec: &Spec, kind: LinuxNamespaceType) -> Option<&LinuxNamespac
 
 /// The task whose process namespace the container joins. containerd names it as `/proc/<pid>/ns/pid`.
 pub fn joined_pid(spec: &Spec) -> Result<Option<u32>> {
-    let namespace =
-        namespace(spec, LinuxNamespaceType::Pid).ok_or_else(|| unsupported("hostPID"))?;
+    let namespace = namespace(spec, LinuxNamespaceType::Pid).ok_or_else(|| unsupported("hostPID"))?;
     let Some(path) = namespace.path().as_ref().filter(|path| !path.as_os_str().is_empty()) else {
         return Ok(None);
     };
@@ -45,12 +42,9 @@ pub fn joined_pid(spec: &Spec) -> Result<Option<u32>> {
 /// Leaves what the guest can carry out, and gives the bind mounts, whose sources are on the host.
 pub fn take_binds(spec: &mut Spec) -> Vec<Mount> {
     let is_bind = |mount: &Mount| {
-        mount.typ().as_deref() == Some("bind")
-            || has_option(mount, "bind")
-            || has_option(mount, "rbind")
+        mount.typ().as_deref() == Some("bind") || has_option(mount, "bind") || has_option(mount, "rbind")
     };
-    let (binds, others) =
-        spec.mounts_mut().take().unwrap_or_default().into_iter().partition(is_bind);
+    let (binds, others) = spec.mounts_mut().take().unwrap_or_default().into_iter().partition(is_bind);
     spec.set_mounts(Some(others)).set_annotations(None);
     binds
 }
@@ -63,13 +57,9 @@ pub fn has_option(mount: &Mount, name: &str) -> bool {
 pub fn check(spec: &Spec) -> Result<()> {
     let linux = spec.linux().as_ref().context("the container is not for Linux")?;
     if let Some(device) = linux.devices().iter().flatten().next() {
-        return Err(unsupported(format!(
-            "the node's devices, such as {}",
-            device.path().display()
-        )));
+        return Err(unsupported(format!("the node's devices, such as {}", device.path().display())));
     }
-    let mut huge_pages =
-        linux.resources().iter().flat_map(|resources| resources.hugepage_limits().iter().flatten());
+    let mut huge_pages = linux.resources().iter().flat_map(|resources| resources.hugepage_limits().iter().flatten());
     if let Some(pages) = huge_pages.find(|pages| pages.limit() > 0) {
         return Err(unsupported(format!("huge pages ({})", pages.page_size())));
     }
@@ -87,18 +77,11 @@ pub fn check(spec: &Spec) -> Result<()> {
 pub fn check_resize(resources: &LinuxResources, size: Size) -> Result<()> {
     let memory = resources.memory().as_ref().and_then(|memory| memory.limit()).unwrap_or(0);
     if memory > size.memory as i64 {
-        return Err(unsupported(format!(
-            "raising a memory limit above the VM's {} MiB",
-            size.memory >> 20
-        )));
+        return Err(unsupported(format!("raising a memory limit above the VM's {} MiB", size.memory >> 20)));
     }
-    let cpus =
-        resources.cpu().as_ref().and_then(|cpu| Some(cpu.quota()? as f64 / cpu.period()? as f64));
+    let cpus = resources.cpu().as_ref().and_then(|cpu| Some(cpu.quota()? as f64 / cpu.period()? as f64));
     if cpus.is_some_and(|cpus| cpus.is_finite() && cpus > size.vcpus.into()) {
-        return Err(unsupported(format!(
-            "raising a CPU limit above the VM's {} vCPUs",
-            size.vcpus
-        )));
+        return Err(unsupported(format!("raising a CPU limit above the VM's {} vCPUs", size.vcpus)));
     }
     Ok(())
 }
@@ -124,35 +107,18 @@ mod tests {
 
     #[test]
     fn devices_and_huge_pages_are_refused_by_name() {
-        let pages = |limit| {
-            spec(json!({"resources": {"hugepageLimits": [{"pageSize": "2MB", "limit": limit}]}}))
-        };
+        let pages = |limit| spec(json!({"resources": {"hugepageLimits": [{"pageSize": "2MB", "limit": limit}]}}));
         check(&pages(0)).unwrap();
         assert!(check(&pages(1)).unwrap_err().to_string().contains("huge pages"));
-        let device = spec(
-            json!({"devices": [{"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229}]}),
-        );
+        let device = spec(json!({"devices": [{"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229}]}));
         assert!(check(&device).unwrap_err().to_string().contains("/dev/fuse"));
     }
 
     #[test]
     fn limits_change_only_within_the_vm() {
-        let resize = |json| {
-            check_resize(&serde_json::from_value(json).unwrap(), Size { vcpus: 2, memory: 1 << 30 })
-        };
-        resize(json!({"memory": {"limit": 1 << 29}, "cpu": {"quota": 200, "period": 100}}))
-            .unwrap();
-        assert!(
-            resize(json!({"memory": {"limit": 1u64 << 31}}))
-                .unwrap_err()
-                .to_string()
-                .contains("1024 MiB")
-        );
-        assert!(
-            resize(json!({"cpu": {"quota": 201, "period": 100}}))
-                .unwrap_err()
-                .to_string()
-                .contains("2 vCPUs")
-        );
+        let resize = |json| check_resize(&serde_json::from_value(json).unwrap(), Size { vcpus: 2, memory: 1 << 30 });
+        resize(json!({"memory": {"limit": 1 << 29}, "cpu": {"quota": 200, "period": 100}})).unwrap();
+        assert!(resize(json!({"memory": {"limit": 1u64 << 31}})).unwrap_err().to_string().contains("1024 MiB"));
+        assert!(resize(json!({"cpu": {"quota": 201, "period": 100}})).unwrap_err().to_string().contains("2 vCPUs"));
     }
 }

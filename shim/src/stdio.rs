@@ -29,25 +29,16 @@ impl Fifos {
     pub fn open(stdio: &Stdio) -> Result<(Self, Option<StdinHold>)> {
         let writer = |path: &str| {
             let open = || OpenOptions::new().read_write(true).open_sender(path);
-            (!path.is_empty())
-                .then(open)
-                .transpose()
-                .with_context(|| format!("cannot open the FIFO {path:?}"))
+            (!path.is_empty()).then(open).transpose().with_context(|| format!("cannot open the FIFO {path:?}"))
         };
-        let stdin =
-            (!stdio.stdin.is_empty()).then(|| OpenOptions::new().open_receiver(&stdio.stdin));
-        let stdin =
-            stdin.transpose().with_context(|| format!("cannot open the FIFO {:?}", stdio.stdin))?;
+        let stdin = (!stdio.stdin.is_empty()).then(|| OpenOptions::new().open_receiver(&stdio.stdin));
+        let stdin = stdin.transpose().with_context(|| format!("cannot open the FIFO {:?}", stdio.stdin))?;
         let fifos = Self { stdin, stdout: writer(&stdio.stdout)?, stderr: writer(&stdio.stderr)? };
         Ok((fifos, writer(&stdio.stdin)?.map(StdinHold)))
     }
 
     /// Gives the exit after all output. A reader that has stalled holds it up only until the process is `killed`.
-    pub async fn copy(
-        self,
-        mut process: Process,
-        mut killed: watch::Receiver<bool>,
-    ) -> Result<Exit> {
+    pub async fn copy(self, mut process: Process, mut killed: watch::Receiver<bool>) -> Result<Exit> {
         let Self { stdin, mut stdout, mut stderr } = self;
         let handle = process.handle();
         let input = async {
@@ -118,8 +109,7 @@ mod tests {
         let (mut fifos, _) = Fifos::open(&Stdio::new("", &path, "", false)).unwrap();
         drop(OpenOptions::new().open_receiver(&path).unwrap());
         write(&mut fifos.stdout, b"kept", &mut watch::channel(false).1).await;
-        let (mut reader, mut text) =
-            (OpenOptions::new().open_receiver(&path).unwrap(), String::new());
+        let (mut reader, mut text) = (OpenOptions::new().open_receiver(&path).unwrap(), String::new());
         drop(fifos);
         reader.read_to_string(&mut text).await.unwrap();
         assert_eq!(text, "kept");

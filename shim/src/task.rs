@@ -17,8 +17,7 @@ use crate::pod::{Pod, in_time};
 use crate::process::{Exited, KILLED, Process, lock, next_pid};
 
 /// The signals that end a pause process.
-const STOP_SIGNALS: [u32; 3] =
-    [Signal::SIGINT as u32, Signal::SIGKILL as u32, Signal::SIGTERM as u32];
+const STOP_SIGNALS: [u32; 3] = [Signal::SIGINT as u32, Signal::SIGKILL as u32, Signal::SIGTERM as u32];
 
 pub struct Task {
     pub id: String,
@@ -43,12 +42,7 @@ impl Task {
     }
 
     /// Adds a task to the pod, and tells containerd.
-    pub fn add(
-        pod: &Arc<Pod>,
-        request: CreateTaskRequest,
-        first: Arc<Process>,
-        container: Option<Container>,
-    ) {
+    pub fn add(pod: &Arc<Pod>, request: CreateTaskRequest, first: Arc<Process>, container: Option<Container>) {
         let CreateTaskRequest { id, bundle, rootfs, stdin, stdout, stderr, terminal, .. } = request;
         pod.events.publish(TaskCreate {
             container_id: id.clone(),
@@ -58,14 +52,7 @@ impl Task {
             pid: first.pid,
             ..Default::default()
         });
-        let task = Self {
-            id: id.clone(),
-            bundle,
-            pod: pod.clone(),
-            first,
-            container,
-            execs: Mutex::default(),
-        };
+        let task = Self { id: id.clone(), bundle, pod: pod.clone(), first, container, execs: Mutex::default() };
         pod.tasks().insert(id, Arc::new(task));
     }
 
@@ -95,19 +82,9 @@ impl Task {
         let mut spec: Box<oci::Process> = serde_json::from_slice(&spec.value)?;
         spec.set_terminal(Some(terminal));
         let stdio = Stdio { stdin, stdout, stderr, terminal };
-        let process = Arc::new(Process::new(
-            &self.id,
-            Some(&exec_id),
-            next_pid(),
-            stdio,
-            self.pod.events.clone(),
-        )?);
+        let process = Arc::new(Process::new(&self.id, Some(&exec_id), next_pid(), stdio, self.pod.events.clone())?);
         execs.insert(exec_id.clone(), Exec { process, spec });
-        self.pod.events.publish(TaskExecAdded {
-            container_id: self.id.clone(),
-            exec_id,
-            ..Default::default()
-        });
+        self.pod.events.publish(TaskExecAdded { container_id: self.id.clone(), exec_id, ..Default::default() });
         Ok(())
     }
 
@@ -121,15 +98,9 @@ impl Task {
         Ok(process.pid)
     }
 
-    async fn start_exec(
-        &self,
-        container: &Container,
-        exec_id: &str,
-        process: Arc<Process>,
-    ) -> Result<()> {
+    async fn start_exec(&self, container: &Container, exec_id: &str, process: Arc<Process>) -> Result<()> {
         let command = Command::Process(self.with_exec(exec_id, |exec| exec.spec.clone())?);
-        let launch =
-            in_time(self.pod.vm.agent().exec(&container.name, command, process.has_stdin()));
+        let launch = in_time(self.pod.vm.agent().exec(&container.name, command, process.has_stdin()));
         let copy = process.attach(process.start(launch).await?);
         let pod = self.pod.clone();
         tokio::spawn(async move {
@@ -152,9 +123,7 @@ impl Task {
             }
             None if STOP_SIGNALS.contains(&signal) => self.pod.stop().await,
             None => {}
-            Some(container) if exec_id.is_empty() => {
-                container.kill(&self.pod, &self.first, signal, all).await?
-            }
+            Some(container) if exec_id.is_empty() => container.kill(&self.pod, &self.first, signal, all).await?,
             Some(_) => drop(self.process(exec_id)?.signal(signal).await?),
         }
         Ok(())
