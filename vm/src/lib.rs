@@ -16,5 +16,5 @@ pub use files::console_tail;
 pub use frozen::{Frozen, Home};
 pub use install::Install;
 pub use running::Vm;
-pub use template::{build_template, format_disk};
+pub use template::{build_settled_template, build_template, format_disk};
 pub use tiffin_proto::monitor::{Parcel, Size};

@@ -17,6 +17,19 @@ const BOOT_DEADLINE: Duration = Duration::from_secs(90);
 
 /// This is also the trial that shows whether a node's KVM works: having `/dev/kvm` proves nothing.
 pub async fn build_template(install: &Install, size: Size) -> Result<Template> {
+    build(install, size, Duration::ZERO).await
+}
+
+/// Takes up to 45 s longer, and makes pods that start sooner and are smaller.
+///
+/// After boot, Linux reports its free pages in up to 16 rounds, 2 s apart and of at least 256 MiB.
+/// What the template has not done of that, each of its pods does, and dirties the pages' metadata.
+pub async fn build_settled_template(install: &Install, size: Size) -> Result<Template> {
+    let rounds = size.memory.div_ceil(256 << 20).min(16) as u32;
+    build(install, size, Duration::from_millis(2500) * (rounds + 2)).await
+}
+
+async fn build(install: &Install, size: Size, idle: Duration) -> Result<Template> {
     let (kernel, initrd) = (open(&install.kernel)?, open(&install.initrd)?);
     let (disk, console) = (files::disk_layer()?, tempfile::tempfile()?);
     format_disk(&disk).await?;
@@ -32,6 +45,7 @@ pub async fn build_template(install: &Install, size: Size) -> Result<Template> {
     let vm = boot.await.with_context(|| {
         format!("this node's KVM cannot boot a guest (its console ends with {})", files::console_tail(&console))
     })?;
+    tokio::time::sleep(idle).await;
     let mut frozen = vm.freeze().await?;
     drop(vm);
 

@@ -56,7 +56,7 @@ pub fn serve(mut owner: OwnedFd) -> Result<()> {
                 if let Phase::Running(machine) = &phase
                     && let Err(error) = machine.bus.disk.mmio.with_device(|block| block.0.compact())
                 {
-                    eprintln!("tiffin-vmm: cannot merge the disk's layers: {error}");
+                    crate::report(format_args!("cannot merge the disk's layers: {error}"));
                 }
                 phase
             }

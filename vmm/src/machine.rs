@@ -124,8 +124,10 @@ impl Machine {
                 .map(|token| (token as u32 as usize, if token & FROM_HOST == 0 { Cause::Guest } else { Cause::Host }));
             for (index, cause) in ready.chain(retrying.filter(|_| count == 0).map(|index| (index, Cause::Retry))) {
                 let slot = slots[index];
-                if slot.mmio.process(slot.name, cause) {
-                    slot.interrupt.raise()?;
+                match slot.mmio.process(cause) {
+                    Ok(true) => slot.interrupt.raise()?,
+                    Ok(false) => {}
+                    Err(error) => crate::report(format_args!("the {} device has stopped: {error:#}", slot.name)),
                 }
             }
             if tokens.into_iter().any(|token| token == CONTROL) {

@@ -16,6 +16,7 @@ mod memory;
 mod virtio;
 
 use std::fmt::Display;
+use std::io::Write;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 fn main() {
@@ -27,9 +28,13 @@ fn main() {
     }
 }
 
-/// Ends the whole VM, from any thread. While a VM runs, standard error is its console log.
+/// While a VM runs, standard error is its console log. A full log is no reason to stop.
+fn report(message: impl Display) {
+    let _ = writeln!(std::io::stderr(), "tiffin-vmm: {message}");
+}
+
+/// Ends the whole VM, from any thread.
 fn exit_with(reason: impl Display) -> ! {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "tiffin-vmm: {reason}");
+    report(reason);
     std::process::exit(1)
 }

@@ -10,13 +10,10 @@ use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
+use tiffin_proto::monitor::KERNEL_ARGUMENTS;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion};
 
 use crate::layout::*;
-
-/// A panic ends the VM by a triple fault. The rest skips hardware that is not there, waits, and idle wake-ups.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=t 8250.nr_uarts=1 swiotlb=noforce no_timer_check \
-    tsc=reliable rcupdate.rcu_expedited=1 sysctl.vm.stat_interval=3600";
 
 /// Loads the kernel and points the first vCPU at it. `devices` are further kernel arguments.
 pub fn prepare(

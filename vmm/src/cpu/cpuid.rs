@@ -32,6 +32,7 @@ pub fn for_vcpu(kvm: &Kvm, id: u8, count: u8) -> Result<CpuId> {
                 leaf.ecx &= !(1 << 7); // shadow stacks
                 leaf.edx &= !(1 << 20); // indirect branch tracking
             }
+            (7, 1) => leaf.eax &= !(1 << 17), // flexible return and event delivery
             // A fault that is still to be reported would never be, in a clone.
             (0x4000_0001, _) => leaf.eax &= !(1 << 4 | 1 << 10 | 1 << 14),
             // Nested SVM, topology extensions, performance counters.

@@ -29,7 +29,7 @@ pub struct Mmio<D: ?Sized> {
 struct Inner<D: ?Sized> {
     registers: Registers,
     rings: Vec<Ring>,
-    /// A guest can reset and break a device without end, and only the first time is logged.
+    /// A guest can reset and break a device without end, and only the first time is reported.
     has_failed: bool,
     device: D,
 }
@@ -98,23 +98,20 @@ impl<D: Device + ?Sized> Mmio<D> {
     }
 
     /// Gives the device a turn, and says whether the guest is owed an interrupt.
-    pub fn process(&self, name: &str, cause: Cause) -> bool {
+    pub fn process(&self, cause: Cause) -> Result<bool> {
         let inner = &mut *lock(&self.inner);
         if !inner.is_live() {
-            return false;
+            return Ok(false);
         }
         let begun = inner.rings.iter_mut().try_for_each(Ring::begin_turn);
         if let Err(error) = begun.and_then(|()| inner.device.process(&mut inner.rings, cause)) {
-            if !std::mem::replace(&mut inner.has_failed, true) {
-                eprintln!("tiffin-vmm: the {name} device has stopped: {error:#}");
-            }
             inner.registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
-            return false;
+            return if std::mem::replace(&mut inner.has_failed, true) { Ok(false) } else { Err(error) };
         }
         if inner.rings.iter().any(Ring::cut_short) {
             self.ring_doorbell();
         }
-        inner.rings.iter().any(Ring::needs_interrupt)
+        Ok(inner.rings.iter().any(Ring::needs_interrupt))
     }
 
     /// `data` comes zeroed.

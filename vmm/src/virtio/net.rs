@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
@@ -14,6 +14,8 @@ const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 const HEADER_BYTES: usize = 12;
 const MAX_PACKET_BYTES: usize = HEADER_BYTES + 18 + 65_535;
+/// Linux needs 43. Without a limit, a packet might fit no turn, and be tried for ever.
+const MAX_BUFFERS_PER_PACKET: usize = 48;
 
 pub struct Net {
     tap: Option<File>,
@@ -49,6 +51,7 @@ impl Net {
 fn deliver(packet: &mut [u8], ring: &mut Ring) -> Result<bool> {
     let (mut chains, mut room) = (Vec::new(), 0);
     while room < packet.len() {
+        ensure!(chains.len() < MAX_BUFFERS_PER_PACKET, "the receive buffers are too small");
         let Some(chain) = ring.pop()? else {
             ring.put_back(chains.len());
             return Ok(false);

@@ -81,7 +81,7 @@ impl<D: Device> Driver<D> {
 
     /// Gives the device a turn, and then the lengths of all that it has completed on a queue.
     fn completed(&self, queue: usize) -> Vec<u32> {
-        self.mmio.process("tested", Cause::Host);
+        let _ = self.mmio.process(Cause::Host);
         let used = table(queue) + 0x2000;
         let count: u16 = self.memory.read_obj(GuestAddress(used + 2)).unwrap();
         (0..u64::from(count)).map(|index| self.memory.read_obj(GuestAddress(used + 8 + 8 * index)).unwrap()).collect()
@@ -172,6 +172,16 @@ fn a_packet_waits_until_the_guest_has_room_for_all_of_it() {
 }
 
 #[test]
+fn e10_tiny_receive_buffers_stop_the_device_rather_than_spin_it() {
+    let (net, wire) = net();
+    let mut driver = Driver::new(net);
+    wire.send(&[9; 2500]).unwrap();
+    (0..QUEUE_SIZE).for_each(|_| driver.offer(0, &[(BUFFERS, 1, WRITE)]));
+    assert!(driver.completed(0).is_empty());
+    assert!(driver.has_stopped());
+}
+
+#[test]
 fn s3_a_thaw_resets_the_old_stream_and_then_opens_a_new_one() {
     let mut driver = Driver::new(vsock(&VsockState::default()).0);
     let (device, mut owner) = vsock(&driver.mmio.with_device(|vsock| vsock.save()));
@@ -202,7 +212,7 @@ fn e10_a_chain_that_loops_or_leaves_ram_stops_its_device() {
     for chain in [&looped[..], &[(RAM - 1, 2, WRITE)], &[(BUFFERS, u32::MAX, WRITE)], &[(u64::MAX, 1, WRITE)]] {
         let mut driver = Driver::new(Entropy);
         driver.offer(0, chain);
-        assert_eq!(driver.completed(0), []);
+        assert!(driver.completed(0).is_empty());
         assert!(driver.has_stopped(), "{chain:?}");
     }
 }
@@ -224,7 +234,7 @@ fn e10_random_requests_and_register_writes_never_panic() {
                     1 => driver.store(table(rng.usize(..3)) + 0x1000 * rng.u64(..2) + rng.u64(..64), &[rng.u8(..)]),
                     _ => driver.mmio.read(rng.u64(..0x1000), &mut [0; 8][..rng.usize(..=8)]),
                 }
-                driver.mmio.process("battered", Cause::Host);
+                let _ = driver.mmio.process(Cause::Host);
             }
             !driver.has_stopped()
         });

@@ -1,0 +1,7 @@
+//! Tests that run as root on a node, below containerd and the kubelet, where a fork costs little.
+
+mod barrier;
+mod devices;
+mod family;
+mod machine;
+mod world;
