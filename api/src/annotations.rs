@@ -30,18 +30,13 @@ pub struct Capabilities {
 }
 
 impl Annotations {
-    pub fn of_pod<'a>(
-        name: &str,
-        all: impl IntoIterator<Item = (&'a String, &'a String)>,
-    ) -> Result<Self, Error> {
+    pub fn of_pod<'a>(name: &str, all: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Self, Error> {
         let mut parsed = Self { fork_from: None, forkable: true, capabilities: None };
         parse_each(all, |key, value| {
             match key {
                 Key::ForkFrom if value == name => return Err("names the pod itself".into()),
                 Key::ForkFrom => parsed.fork_from = Some(pod_name(value)?),
-                Key::Forkable => {
-                    parsed.forkable = value.parse().map_err(|_| r#"must be "true" or "false""#)?
-                }
+                Key::Forkable => parsed.forkable = value.parse().map_err(|_| r#"must be "true" or "false""#)?,
                 Key::Capabilities => parsed.capabilities = Some(Capabilities::parse(value)?),
             }
             Ok(())
@@ -51,9 +46,7 @@ impl Annotations {
 }
 
 impl Capabilities {
-    pub fn of_namespace<'a>(
-        all: impl IntoIterator<Item = (&'a String, &'a String)>,
-    ) -> Result<Self, Error> {
+    pub fn of_namespace<'a>(all: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Self, Error> {
         let mut parsed = Self::default();
         parse_each(all, |key, value| match key {
             Key::Capabilities => Self::parse(value).map(|capabilities| parsed = capabilities),
@@ -68,9 +61,7 @@ impl Capabilities {
             match name {
                 "unrestricted" => parsed.unrestricted = true,
                 _ => {
-                    return Err(
-                        r#"names an unknown capability; the only one is "unrestricted""#.into()
-                    );
+                    return Err(r#"names an unknown capability; the only one is "unrestricted""#.into());
                 }
             }
         }
@@ -113,36 +104,20 @@ mod tests {
     use super::*;
 
     fn parse(key: impl ToString, value: &str) -> Result<Annotations, String> {
-        Annotations::of_pod("me", [(&key.to_string(), &value.to_string())])
-            .map_err(|error| error.to_string())
+        Annotations::of_pod("me", [(&key.to_string(), &value.to_string())]).map_err(|error| error.to_string())
     }
 
     #[test]
     fn the_defaults_are_a_forkable_pod_with_no_source() {
-        assert_eq!(
-            parse("note", "x"),
-            Ok(Annotations { fork_from: None, forkable: true, capabilities: None })
-        );
+        assert_eq!(parse("note", "x"), Ok(Annotations { fork_from: None, forkable: true, capabilities: None }));
     }
 
     #[test]
     fn values_work_as_people_type_them() {
-        assert_eq!(
-            parse(Key::ForkFrom, " Source-1.a\r\n").unwrap().fork_from.unwrap(),
-            "source-1.a"
-        );
+        assert_eq!(parse(Key::ForkFrom, " Source-1.a\r\n").unwrap().fork_from.unwrap(), "source-1.a");
         assert!(!parse(Key::Forkable, "False\n").unwrap().forkable);
-        assert!(
-            parse(Key::Capabilities, " Unrestricted ,\r\n")
-                .unwrap()
-                .capabilities
-                .unwrap()
-                .unrestricted
-        );
-        assert_eq!(
-            parse(Key::Capabilities, " ").unwrap().capabilities,
-            Some(Capabilities::default())
-        );
+        assert!(parse(Key::Capabilities, " Unrestricted ,\r\n").unwrap().capabilities.unwrap().unrestricted);
+        assert_eq!(parse(Key::Capabilities, " ").unwrap().capabilities, Some(Capabilities::default()));
     }
 
     #[test]
@@ -151,41 +126,24 @@ mod tests {
             parse("tiffin.dev/fork-form", "a\nb").unwrap_err(),
             r#"annotation "tiffin.dev/fork-form" with value "a\nb" is not one that tiffin knows; the nearest is "tiffin.dev/fork-from""#
         );
-        assert!(
-            parse("tiffin.dev/restore-from", "a")
-                .unwrap_err()
-                .contains("is not one that tiffin knows")
-        );
+        assert!(parse("tiffin.dev/restore-from", "a").unwrap_err().contains("is not one that tiffin knows"));
         assert!(parse(Key::ForkFrom, "ME").unwrap_err().contains("names the pod itself"));
-        assert!(
-            parse(Key::Capabilities, "unrestricted,internet")
-                .unwrap_err()
-                .contains("unknown capability")
-        );
+        assert!(parse(Key::Capabilities, "unrestricted,internet").unwrap_err().contains("unknown capability"));
     }
 
     #[test]
     fn a_namespace_takes_capabilities_only() {
-        let parse = |key: Key, value: &str| {
-            Capabilities::of_namespace([(&key.to_string(), &value.to_string())])
-        };
+        let parse = |key: Key, value: &str| Capabilities::of_namespace([(&key.to_string(), &value.to_string())]);
         assert!(parse(Key::Capabilities, "unrestricted").unwrap().unrestricted);
-        assert!(
-            parse(Key::Forkable, "false").unwrap_err().to_string().contains("belongs on a pod")
-        );
+        assert!(parse(Key::Forkable, "false").unwrap_err().to_string().contains("belongs on a pod"));
     }
 
     #[test]
     fn e8_no_key_takes_a_path_a_flag_or_a_second_line() {
         for key in Key::ALL {
-            for value in
-                ["../canary", "x --flag", "--flag", "a\nb", "other/pod", "..", &"a".repeat(5000)]
-            {
+            for value in ["../canary", "x --flag", "--flag", "a\nb", "other/pod", "..", &"a".repeat(5000)] {
                 let error = parse(key, value).unwrap_err();
-                assert!(
-                    error.contains(key.as_str()) && !error.contains('\n') && error.len() < 300,
-                    "{error}"
-                );
+                assert!(error.contains(key.as_str()) && !error.contains('\n') && error.len() < 300, "{error}");
             }
         }
     }
@@ -194,18 +152,12 @@ mod tests {
     fn e8_an_accepted_source_is_a_plain_name() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut text = || -> String {
-            (0..rng.usize(..6))
-                .filter_map(|_| rng.choice(['a', 'Z', '7', '-', '.', '/', ' ', '\n', 'é']))
-                .collect()
+            (0..rng.usize(..6)).filter_map(|_| rng.choice(['a', 'Z', '7', '-', '.', '/', ' ', '\n', 'é'])).collect()
         };
-        let accepted: Vec<_> =
-            (0..5000).filter_map(|_| parse(Key::ForkFrom, &text()).ok()?.fork_from).collect();
+        let accepted: Vec<_> = (0..5000).filter_map(|_| parse(Key::ForkFrom, &text()).ok()?.fork_from).collect();
         assert!(accepted.len() > 100);
         for name in accepted {
-            assert!(
-                name.starts_with(['a', 'z', '7']) && name.chars().all(|c| "az7-.".contains(c)),
-                "{name:?}"
-            );
+            assert!(name.starts_with(['a', 'z', '7']) && name.chars().all(|c| "az7-.".contains(c)), "{name:?}");
         }
     }
 }

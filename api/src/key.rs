@@ -27,12 +27,9 @@ impl Key {
         let text = text.trim().to_lowercase();
         let (domain, name) = text.split_once('/').unwrap_or_default();
         let nearest = Self::ALL.into_iter().min_by_key(|key| distance(key.as_str(), &text))?;
-        let near_domain = distance(domain, DOMAIN) <= 2
-            || domain.split('.').any(|part| distance(part, "tiffin") <= 1);
-        let near_name =
-            Self::ALL.iter().any(|key| distance(&key.as_str()[DOMAIN.len() + 1..], name) <= 2);
-        (domain == DOMAIN || near_domain && near_name || distance(nearest.as_str(), &text) <= 2)
-            .then_some(nearest)
+        let near_domain = distance(domain, DOMAIN) <= 2 || domain.split('.').any(|part| distance(part, "tiffin") <= 1);
+        let near_name = Self::ALL.iter().any(|key| distance(&key.as_str()[DOMAIN.len() + 1..], name) <= 2);
+        (domain == DOMAIN || near_domain && near_name || distance(nearest.as_str(), &text) <= 2).then_some(nearest)
     }
 }
 
@@ -57,13 +54,7 @@ mod tests {
 
     #[test]
     fn other_projects_keys_are_left_alone() {
-        for key in [
-            "example.com/capabilities",
-            "kubernetes.io/config.source",
-            "tiffin.example.com/owner",
-            "note",
-            "",
-        ] {
+        for key in ["example.com/capabilities", "kubernetes.io/config.source", "tiffin.example.com/owner", "note", ""] {
             assert_eq!(Key::meant_by(key), None, "{key}");
         }
     }

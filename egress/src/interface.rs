@@ -29,43 +29,24 @@ pub struct Interface {
 
 impl Interface {
     pub fn find(netlink: &Netlink) -> Result<Self> {
-        let addresses = netlink
-            .list(Message::GetAddress(Default::default()))
-            .context("cannot list addresses")?;
-        let routes =
-            netlink.list(Message::GetRoute(Default::default())).context("cannot list routes")?;
-        let links =
-            netlink.list(Message::GetLink(Default::default())).context("cannot list interfaces")?;
+        let addresses = netlink.list(Message::GetAddress(Default::default())).context("cannot list addresses")?;
+        let routes = netlink.list(Message::GetRoute(Default::default())).context("cannot list routes")?;
+        let links = netlink.list(Message::GetLink(Default::default())).context("cannot list interfaces")?;
 
-        let addresses = || {
-            each!(Message::NewAddress, addresses)
-                .filter(|it| it.header.scope == AddressScope::Universe)
-        };
-        let routes_by = |index| {
-            each!(Message::NewRoute, routes).filter(move |route| device(route) == Some(index))
-        };
-        let is_default = |index: &u32| {
-            routes_by(*index).any(|route| route.header.destination_prefix_length == 0)
-        };
+        let addresses = || each!(Message::NewAddress, addresses).filter(|it| it.header.scope == AddressScope::Universe);
+        let routes_by = |index| each!(Message::NewRoute, routes).filter(move |route| device(route) == Some(index));
+        let is_default = |index: &u32| routes_by(*index).any(|route| route.header.destination_prefix_length == 0);
         let candidates = || addresses().map(|address| address.header.index);
-        let index = candidates()
-            .find(is_default)
-            .or(candidates().next())
-            .context("no interface has an address")?;
+        let index = candidates().find(is_default).or(candidates().next()).context("no interface has an address")?;
 
         let link = each!(Message::NewLink, links).find(|link| link.header.index == index);
         let link = &link.context("the interface has gone")?.attributes;
-        let mac =
-            each!(LinkAttribute::Address, link).find_map(|mac| mac.as_slice().try_into().ok());
-        let mtu =
-            *each!(LinkAttribute::Mtu, link).next().context("the pod's interface has no MTU")?;
+        let mac = each!(LinkAttribute::Address, link).find_map(|mac| mac.as_slice().try_into().ok());
+        let mtu = *each!(LinkAttribute::Mtu, link).next().context("the pod's interface has no MTU")?;
         let network = Network {
             mac: mac.context("the pod's interface is not an Ethernet device")?,
             mtu: routes_by(index).filter_map(route_mtu).fold(mtu, u32::min),
-            addresses: addresses()
-                .filter(|address| address.header.index == index)
-                .filter_map(own_address)
-                .collect(),
+            addresses: addresses().filter(|address| address.header.index == index).filter_map(own_address).collect(),
         };
         Ok(Self { index, mtu, network })
     }

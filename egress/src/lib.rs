@@ -94,8 +94,7 @@ async fn inside<T: Send + 'static>(
     let namespace = namespace.clone();
     let (done, result) = oneshot::channel();
     let thread = std::thread::Builder::new().spawn(move || {
-        let entered =
-            setns(&namespace, CloneFlags::CLONE_NEWNET).context("cannot enter the namespace");
+        let entered = setns(&namespace, CloneFlags::CLONE_NEWNET).context("cannot enter the namespace");
         let _ = done.send(entered.and_then(|()| work()));
     })?;
     let result = result.await;

@@ -1,9 +1,7 @@
 //! Blocking requests to the kernel's routing subsystem.
 
 use anyhow::{Context, Result};
-use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
-};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -42,9 +40,7 @@ impl Netlink {
             let mut rest = datagram.as_slice();
             while !rest.is_empty() {
                 let reply = NetlinkMessage::<Message>::deserialize(rest)?;
-                rest = rest
-                    .get(reply.header.length.next_multiple_of(4) as usize..)
-                    .unwrap_or_default();
+                rest = rest.get(reply.header.length.next_multiple_of(4) as usize..).unwrap_or_default();
                 match reply.payload {
                     NetlinkPayload::InnerMessage(message) => replies.push(message),
                     NetlinkPayload::Error(error) if error.code.is_some() => {

@@ -19,8 +19,7 @@ const GUEST_TABLE: u8 = 100;
 
 pub fn connect(interface: &Interface) -> Result<()> {
     let network = &interface.network;
-    let mut families: Vec<_> =
-        network.addresses.iter().map(|(address, _)| family(address)).collect();
+    let mut families: Vec<_> = network.addresses.iter().map(|(address, _)| family(address)).collect();
     families.dedup();
     configure_kernel(families.contains(&AddressFamily::Inet6))?;
 
@@ -28,20 +27,14 @@ pub fn connect(interface: &Interface) -> Result<()> {
     let tap = if_nametoindex(TAP).context("the tap has gone")?;
     netlink.change(bring_up(tap, interface)).context("cannot bring the tap up")?;
     for &(address, _) in &network.addresses {
-        netlink
-            .create(route(address, tap))
-            .with_context(|| format!("cannot route {address} to the tap"))?;
+        netlink.create(route(address, tap)).with_context(|| format!("cannot route {address} to the tap"))?;
     }
-    families
-        .into_iter()
-        .try_for_each(|family| precede_local_delivery(&netlink, family))
-        .context("cannot add a rule")
+    families.into_iter().try_for_each(|family| precede_local_delivery(&netlink, family)).context("cannot add a rule")
 }
 
 fn configure_kernel(ipv6: bool) -> Result<()> {
     let set = |name: &str, value: &str| {
-        std::fs::write(format!("/proc/sys/net/{name}"), value)
-            .with_context(|| format!("cannot set net/{name}"))
+        std::fs::write(format!("/proc/sys/net/{name}"), value).with_context(|| format!("cannot set net/{name}"))
     };
     set("ipv4/ip_forward", "1")?;
     // The guest sends from an address that is local here. The packet rules check its sources instead.
@@ -70,10 +63,7 @@ fn bring_up(tap: u32, interface: &Interface) -> Message {
     link.header.index = tap;
     link.header.flags = LinkFlags::Up | LinkFlags::Noarp;
     link.header.change_mask = link.header.flags;
-    link.attributes = vec![
-        LinkAttribute::Address(interface.network.mac.into()),
-        LinkAttribute::Mtu(interface.mtu),
-    ];
+    link.attributes = vec![LinkAttribute::Address(interface.network.mac.into()), LinkAttribute::Mtu(interface.mtu)];
     Message::SetLink(link)
 }
 

@@ -17,11 +17,7 @@ const NEIGHBOUR_DISCOVERY: &str = "133-137";
 pub fn install(interface: &Interface, policy: Policy) -> Result<()> {
     let for_each_address = |field: &str, action: &str| -> String {
         let addresses = interface.network.addresses.iter().map(|(address, _)| address);
-        addresses
-            .map(|ip| {
-                format!("{} {field} {ip} {action}\n", if ip.is_ipv4() { "ip" } else { "ip6" })
-            })
-            .collect()
+        addresses.map(|ip| format!("{} {field} {ip} {action}\n", if ip.is_ipv4() { "ip" } else { "ip6" })).collect()
     };
     let cni = interface.index;
     let accept_own_source = for_each_address("saddr", "accept");
@@ -66,10 +62,7 @@ pub fn install(interface: &Interface, policy: Policy) -> Result<()> {
 }
 
 pub fn replace(policy: Policy) -> Result<()> {
-    nft(&format!(
-        "flush chain inet tiffin outbound\nadd rule inet tiffin outbound {}",
-        outbound(policy)
-    ))
+    nft(&format!("flush chain inet tiffin outbound\nadd rule inet tiffin outbound {}", outbound(policy)))
 }
 
 /// The rule for connections that the guest opens. A denied one is reset, so that it fails at once.
@@ -85,14 +78,9 @@ fn outbound(policy: Policy) -> String {
 fn nft(script: &str) -> Result<()> {
     let mut nft = Command::new("nft");
     nft.args(["-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
-    let mut nft =
-        nft.spawn().context("cannot run nft, which the node needs from its nftables package")?;
+    let mut nft = nft.spawn().context("cannot run nft, which the node needs from its nftables package")?;
     writeln!(nft.stdin.take().context("nft has no input")?, "{script}")?;
     let output = nft.wait_with_output()?;
-    ensure!(
-        output.status.success(),
-        "nft refused the rules: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    ensure!(output.status.success(), "nft refused the rules: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }

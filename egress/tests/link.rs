@@ -77,24 +77,18 @@ impl World {
                  icmpv6 type 130-143 accept; counter; }}; }}'",
             pod.path()
         ));
-        pod.sh(
-            "ip link set lo up; ip link set eth0 up; echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter
+        pod.sh("ip link set lo up; ip link set eth0 up; echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter
                 ip address add 192.0.2.2/24 dev eth0; ip address add 2001:db8::2/64 dev eth0 nodad
-                ip route add default via 192.0.2.1 mtu 1370; ip route add default via 2001:db8::1",
-        );
+                ip route add default via 192.0.2.1 mtu 1370; ip route add default via 2001:db8::1");
         let link = Link::open(pod.path().as_ref()).await.unwrap();
         let network = link.network();
         let near = link.tap().into_inner::<File>().unwrap();
 
         // A second link is the easy way to a tap with the same options.
         guest.sh("ip link add seed type veth; ip address add 198.51.100.1/32 dev seed");
-        let far =
-            Link::open(guest.path().as_ref()).await.unwrap().tap().into_inner::<File>().unwrap();
+        let far = Link::open(guest.path().as_ref()).await.unwrap().tap().into_inner::<File>().unwrap();
         let mac = network.mac.map(|byte| format!("{byte:02x}")).join(":");
-        guest.sh(&format!(
-            "ip link del seed; ip link set tiffin0 address {mac} mtu {} arp off up",
-            network.mtu
-        ));
+        guest.sh(&format!("ip link del seed; ip link set tiffin0 address {mac} mtu {} arp off up", network.mtu));
         for (address, prefix) in network.addresses {
             guest.sh(&format!("ip address add {address}/{prefix} dev tiffin0"));
         }
@@ -106,13 +100,7 @@ impl World {
     /// How many packets have come out of the pod, besides neighbour and multicast discovery.
     fn seen(&self) -> u32 {
         let listing = self.outside.sh("nft list table inet canary");
-        listing
-            .split_whitespace()
-            .skip_while(|word| *word != "packets")
-            .nth(1)
-            .unwrap()
-            .parse()
-            .unwrap()
+        listing.split_whitespace().skip_while(|word| *word != "packets").nth(1).unwrap().parse().unwrap()
     }
 }
 
@@ -145,14 +133,12 @@ async fn inbound_connections_reach_the_guest_under_deny() {
         transfer(&server, &client);
 
         // Both datagrams travel as fragments.
-        let (client, server, mut datagram) =
-            (outside.udp(outside_ip), guest.udp(pod_ip), [0; 4000]);
+        let (client, server, mut datagram) = (outside.udp(outside_ip), guest.udp(pod_ip), [0; 4000]);
         client.send_to(&datagram, server.local_addr().unwrap()).unwrap();
         server.send_to(&[1; 4000], server.recv_from(&mut datagram).unwrap().1).unwrap();
         assert_eq!(client.recv(&mut datagram).unwrap(), 4000);
 
-        let (client, server) =
-            pod.dial(&outside, outside_ip).expect("the namespace keeps its own connections");
+        let (client, server) = pod.dial(&outside, outside_ip).expect("the namespace keeps its own connections");
         transfer(&server, &client);
     }
 }
@@ -171,9 +157,7 @@ async fn e4_nothing_leaves_without_a_grant() {
     let in_namespace = pod.udp("0.0.0.0");
     let broadcast = guest.udp("192.0.2.2");
     broadcast.set_broadcast(true).unwrap();
-    broadcast
-        .send_to(b"input", ("255.255.255.255", in_namespace.local_addr().unwrap().port()))
-        .unwrap();
+    broadcast.send_to(b"input", ("255.255.255.255", in_namespace.local_addr().unwrap().port())).unwrap();
     for (from, to) in FAMILIES {
         send(from, to);
         // The reset also shows that the packets before it have been judged.
@@ -182,8 +166,7 @@ async fn e4_nothing_leaves_without_a_grant() {
     assert_eq!(world.seen(), 0);
 
     link.connect(Policy::Unrestricted).await.unwrap();
-    guest
-        .sh("ip address add 192.0.2.9/24 dev tiffin0; ip address add 2001:db8:1::9/64 dev tiffin0");
+    guest.sh("ip address add 192.0.2.9/24 dev tiffin0; ip address add 2001:db8:1::9/64 dev tiffin0");
     send("192.0.2.9", "192.0.2.1");
     send("2001:db8:1::9", "2001:db8::1");
     let control = outside.udp("192.0.2.1");

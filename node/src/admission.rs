@@ -19,14 +19,9 @@ const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 pub async fn admit(node: &Node, asked: &node::Pod) -> Result<Admission> {
     let annotations: BTreeMap<_, _> = asked.annotations.iter().cloned().collect();
     let config_source = annotations.get(CONFIG_SOURCE);
-    let in_api = config_source.is_some_and(|source| source == "api")
-        || node.cluster.cached(&asked.pod).is_some();
+    let in_api = config_source.is_some_and(|source| source == "api") || node.cluster.cached(&asked.pod).is_some();
     let (admission, size) = if in_api {
-        let pod = node
-            .cluster
-            .pod(&asked.pod)
-            .await?
-            .context("the pod is no longer in the API server")?;
+        let pod = node.cluster.pod(&asked.pod).await?.context("the pod is no longer in the API server")?;
         from_api(node, &asked.pod, &pod).await?
     } else {
         from_containerd(node, &asked.pod, &annotations).await?
@@ -59,15 +54,7 @@ async fn from_api(node: &Node, id: &PodRef, pod: &Pod) -> Result<(Admission, Opt
         None => from_template(node, demand).await?,
     };
     let containers = Some(declared(spec));
-    Ok((
-        Admission {
-            origin,
-            unrestricted: rights.unrestricted,
-            forkable: annotations.forkable,
-            containers,
-        },
-        size,
-    ))
+    Ok((Admission { origin, unrestricted: rights.unrestricted, forkable: annotations.forkable, containers }, size))
 }
 
 async fn from_containerd(
@@ -102,8 +89,7 @@ fn refuse_second_fork(node: &Node, id: &PodRef, source: &str) -> Result<()> {
 
 fn declared(spec: &PodSpec) -> Vec<Declared> {
     let declare = |container: &Container, runs_once| {
-        let command =
-            [&container.command, &container.args].map(|words| words.as_deref().unwrap_or_default());
+        let command = [&container.command, &container.args].map(|words| words.as_deref().unwrap_or_default());
         Declared {
             name: container.name.clone(),
             image: container.image.clone().unwrap_or_default(),
@@ -111,11 +97,7 @@ fn declared(spec: &PodSpec) -> Vec<Declared> {
             runs_once,
         }
     };
-    let init = spec
-        .init_containers
-        .iter()
-        .flatten()
-        .map(|container| declare(container, !is_sidecar(container)));
+    let init = spec.init_containers.iter().flatten().map(|container| declare(container, !is_sidecar(container)));
     init.chain(spec.containers.iter().map(|container| declare(container, false))).collect()
 }
 
@@ -135,13 +117,7 @@ mod tests {
             "containers": [{"name": "joined", "command": ["a b"]}, {"name": "arguments", "args": ["a", "b"]}],
         });
         let all = declared(&serde_json::from_value(spec).unwrap());
-        assert_eq!(
-            all.iter().map(|it| it.runs_once).collect::<Vec<_>>(),
-            [true, false, false, false]
-        );
-        assert_eq!(
-            all.iter().map(|it| it.command == all[0].command).collect::<Vec<_>>(),
-            [true, true, false, false]
-        );
+        assert_eq!(all.iter().map(|it| it.runs_once).collect::<Vec<_>>(), [true, false, false, false]);
+        assert_eq!(all.iter().map(|it| it.command == all[0].command).collect::<Vec<_>>(), [true, true, false, false]);
     }
 }

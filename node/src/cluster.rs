@@ -29,11 +29,9 @@ pub struct Cluster {
 impl Cluster {
     /// Does not wait for the API server, which pods that are made through the CRI do not need.
     pub async fn watch(node: &str) -> Result<Self> {
-        let client =
-            Client::try_default().await.context("cannot configure the Kubernetes client")?;
+        let client = Client::try_default().await.context("cannot configure the Kubernetes client")?;
         let changes = watch::Sender::new(());
-        let pods =
-            mirror(&client, watcher::Config::default().fields(&on_node(node)), changes.clone());
+        let pods = mirror(&client, watcher::Config::default().fields(&on_node(node)), changes.clone());
         let namespaces = mirror(&client, watcher::Config::default(), changes.clone());
         Ok(Self { client, node: node.into(), pods, namespaces, changes })
     }
@@ -53,19 +51,14 @@ impl Cluster {
 
     pub async fn fetch_by_name(&self, namespace: &str, name: &str) -> Result<Option<Arc<Pod>>> {
         let pod = in_time(Api::namespaced(self.client.clone(), namespace).get_opt(name)).await;
-        Ok(pod
-            .with_context(|| format!("cannot read pod {namespace}/{name} from the API server"))?
-            .map(Arc::new))
+        Ok(pod.with_context(|| format!("cannot read pod {namespace}/{name} from the API server"))?.map(Arc::new))
     }
 
     /// `None` if the pod is gone, even if another has its name.
     pub async fn pod(&self, pod: &PodRef) -> Result<Option<Arc<Pod>>> {
         match self.cached(pod) {
             Some(found) => Ok(Some(found)),
-            None => Ok(self
-                .fetch_by_name(&pod.namespace, &pod.name)
-                .await?
-                .filter(|found| has_uid(found, &pod.uid))),
+            None => Ok(self.fetch_by_name(&pod.namespace, &pod.name).await?.filter(|found| has_uid(found, &pod.uid))),
         }
     }
 
@@ -74,9 +67,7 @@ impl Cluster {
             return Ok(found);
         }
         let namespace = in_time(Api::all(self.client.clone()).get(name)).await;
-        namespace
-            .map(Arc::new)
-            .with_context(|| format!("cannot read namespace {name} from the API server"))
+        namespace.map(Arc::new).with_context(|| format!("cannot read namespace {name} from the API server"))
     }
 
     /// The uids by which the kubelet knows this node's pods, as far as the watch has seen them.
@@ -87,11 +78,7 @@ impl Cluster {
     pub async fn fetch_uids(&self) -> Result<Vec<String>> {
         let on_node = ListParams::default().fields(&on_node(&self.node));
         let pods = in_time(Api::<Pod>::all(self.client.clone()).list_metadata(&on_node)).await;
-        Ok(pods
-            .context("cannot list this node's pods")?
-            .iter()
-            .filter_map(|pod| kubelet_uid(&pod.metadata))
-            .collect())
+        Ok(pods.context("cannot list this node's pods")?.iter().filter_map(|pod| kubelet_uid(&pod.metadata)).collect())
     }
 
     /// Puts a warning event on a pod, without making anyone wait for it.
@@ -113,10 +100,7 @@ impl Cluster {
             type_: Some("Warning".into()),
             reason: Some(reason),
             message: Some(message),
-            source: Some(EventSource {
-                component: Some("tiffin".into()),
-                host: Some(self.node.clone()),
-            }),
+            source: Some(EventSource { component: Some("tiffin".into()), host: Some(self.node.clone()) }),
             first_timestamp: now.clone(),
             last_timestamp: now,
             count: Some(1),

@@ -28,11 +28,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Clone + Send + Sync + 'static> Fl
     }
 
     /// Awaits the running job for `key`, or else starts `job`.
-    pub async fn join(
-        &self,
-        key: K,
-        job: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
+    pub async fn join(&self, key: K, job: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
         let (running, slots) = (self.running.clone(), self.slots.clone());
         let start = |key: &K| {
             let key = key.clone();
@@ -43,19 +39,10 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Clone + Send + Sync + 'static> Fl
                 running.lock().unwrap().remove(&key);
                 result?
             });
-            task.map(|result| {
-                result
-                    .unwrap_or_else(|error| Err(error.into()))
-                    .map_err(|error| format!("{error:#}"))
-            })
+            task.map(|result| result.unwrap_or_else(|error| Err(error.into())).map_err(|error| format!("{error:#}")))
         };
-        let flight = self
-            .running
-            .lock()
-            .unwrap()
-            .entry(key)
-            .or_insert_with_key(|key| start(key).boxed().shared())
-            .clone();
+        let flight =
+            self.running.lock().unwrap().entry(key).or_insert_with_key(|key| start(key).boxed().shared()).clone();
         flight.await.map_err(|error| anyhow!(error))
     }
 }
@@ -78,10 +65,7 @@ mod tests {
     #[tokio::test]
     async fn a_failure_is_not_kept() {
         let flights = Flights::new(1);
-        assert_eq!(
-            flights.join("key", async { Err(anyhow!("broken")) }).await.unwrap_err().to_string(),
-            "broken"
-        );
+        assert_eq!(flights.join("key", async { Err(anyhow!("broken")) }).await.unwrap_err().to_string(), "broken");
         assert_eq!(flights.join("key", async { Ok(1) }).await.unwrap(), 1);
     }
 }

@@ -46,8 +46,7 @@ impl Layers {
     pub fn collect(&self) -> Result<()> {
         for folder in fs::read_dir(&self.directory)? {
             let folder = folder?.path();
-            let id =
-                fs::read_link(folder.join(SOURCE)).ok().and_then(|source| identify(&source).ok());
+            let id = fs::read_link(folder.join(SOURCE)).ok().and_then(|source| identify(&source).ok());
             if !id.is_some_and(|id| folder.ends_with(id)) && !self.builds.is_running(&folder) {
                 fs::remove_dir_all(folder)?;
             }
@@ -59,15 +58,8 @@ impl Layers {
 /// A snapshot never changes, but a new one may take its path, and even its inode.
 fn identify(source: &Path) -> Result<String> {
     let metadata = fs::metadata(source)?;
-    ensure!(
-        source.is_absolute() && metadata.is_dir(),
-        "it is not the absolute path of a directory"
-    );
-    let born = metadata
-        .created()
-        .ok()
-        .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
-        .unwrap_or_default();
+    ensure!(source.is_absolute() && metadata.is_dir(), "it is not the absolute path of a directory");
+    let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
     let digest = Sha256::new()
         .chain_update(metadata.ino().to_le_bytes())
         .chain_update(born.as_nanos().to_le_bytes())
@@ -83,13 +75,8 @@ fn build(source: &Path, folder: &Path) -> Result<()> {
     symlink(source, folder.join(SOURCE))?;
     let partial = tempfile::NamedTempFile::new_in(folder)?;
     let output = Command::new("mkfs.erofs").arg("--quiet").arg(partial.path()).arg(source).output();
-    let output = output
-        .context("cannot run mkfs.erofs, which the node needs from its erofs-utils package")?;
-    ensure!(
-        output.status.success(),
-        "mkfs.erofs failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    let output = output.context("cannot run mkfs.erofs, which the node needs from its erofs-utils package")?;
+    ensure!(output.status.success(), "mkfs.erofs failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     ensure!(folder.ends_with(identify(source)?), "the directory was replaced meanwhile");
     partial.as_file().sync_all()?;
     partial.persist(folder.join(IMAGE))?;
@@ -107,8 +94,7 @@ mod tests {
         let [cache, source] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         fs::write(source.path().join("file"), "some content").unwrap();
         let layers = Layers::new(cache.path());
-        let open =
-            async || layers.get(source.path()).await.unwrap().file.into_inner::<File>().unwrap();
+        let open = async || layers.get(source.path()).await.unwrap().file.into_inner::<File>().unwrap();
 
         let (mut first, second) = tokio::join!(open(), open());
         layers.collect().unwrap();

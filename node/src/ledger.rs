@@ -49,13 +49,10 @@ impl Ledger {
 
     /// Forgets pods that are gone. The cache may lag, so the API server has the last word.
     pub async fn collect(&self, cluster: &Cluster) -> Result<()> {
-        let mut files: HashSet<_> =
-            fs::read_dir(&self.0)?.flatten().map(|entry| entry.path()).collect();
+        let mut files: HashSet<_> = fs::read_dir(&self.0)?.flatten().map(|entry| entry.path()).collect();
         files = &files - &self.paths(cluster.cached_uids());
         if !files.is_empty() {
-            files
-                .difference(&self.paths(cluster.fetch_uids().await?))
-                .try_for_each(fs::remove_file)?;
+            files.difference(&self.paths(cluster.fetch_uids().await?)).try_for_each(fs::remove_file)?;
         }
         Ok(())
     }

@@ -52,7 +52,7 @@ struct Node {
     /// The largest VM that this node runs.
     capacity: Size,
     cluster: Cluster,
-    templates: Templates,
+    templates: Arc<Templates>,
     layers: Layers,
     ledger: Ledger,
 }
@@ -73,8 +73,7 @@ async fn main() -> Result<()> {
         name: node_name,
     });
     private_directory(Path::new(SOCKET).parent().context("the socket has no directory")?)?;
-    let listener =
-        Listener::bind(Path::new(SOCKET)).with_context(|| format!("cannot listen on {SOCKET}"))?;
+    let listener = Listener::bind(Path::new(SOCKET)).with_context(|| format!("cannot listen on {SOCKET}"))?;
     let trial_boot = node.templates.trial_boot(Demand::default().size(node.capacity));
     tokio::join!(server::serve(listener, &node), trial_boot, collect_garbage(&node));
     Ok(())
@@ -94,9 +93,8 @@ fn private_directory<P: AsRef<Path>>(path: P) -> Result<P> {
 async fn collect_garbage(node: &Node) {
     loop {
         tokio::time::sleep(COLLECT_EVERY).await;
-        for error in [node.layers.collect(), node.ledger.collect(&node.cluster).await]
-            .into_iter()
-            .filter_map(Result::err)
+        for error in
+            [node.layers.collect(), node.ledger.collect(&node.cluster).await].into_iter().filter_map(Result::err)
         {
             eprintln!("cannot collect garbage: {error:#}");
         }

@@ -13,11 +13,7 @@ use crate::cluster::Cluster;
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
-pub async fn granted(
-    cluster: &Cluster,
-    namespace: &str,
-    annotations: &Annotations,
-) -> Result<Rights> {
+pub async fn granted(cluster: &Cluster, namespace: &str, annotations: &Annotations) -> Result<Rights> {
     let capabilities = match annotations.capabilities {
         Some(own) => own,
         None => Capabilities::of_namespace(cluster.namespace(namespace).await?.annotations())
@@ -50,11 +46,7 @@ async fn report_changes(cluster: &Cluster, pod: &PodRef, shim: &Channel) -> io::
         if reported.as_ref() != Some(&now) {
             // An edit that cannot be understood may have been meant to revoke.
             if let Err(mistake) = &now {
-                cluster.warn(
-                    pod,
-                    "InvalidAnnotation".into(),
-                    format!("{mistake}; outbound traffic is denied"),
-                );
+                cluster.warn(pod, "InvalidAnnotation".into(), format!("{mistake}; outbound traffic is denied"));
             }
             shim.send(&Reply::Ok(now.clone().unwrap_or_default())).await?;
             reported = Some(now);
@@ -65,10 +57,7 @@ async fn report_changes(cluster: &Cluster, pod: &PodRef, shim: &Channel) -> io::
 
 async fn current(cluster: &Cluster, id: &PodRef) -> Result<Rights> {
     match cluster.pod(id).await? {
-        Some(pod) => {
-            granted(cluster, &id.namespace, &Annotations::of_pod(&id.name, pod.annotations())?)
-                .await
-        }
+        Some(pod) => granted(cluster, &id.namespace, &Annotations::of_pod(&id.name, pod.annotations())?).await,
         None => Ok(Rights::default()),
     }
 }

@@ -34,8 +34,7 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
             Ok(Request::Admit(pod)) => reply(shim, admission::admit(node, &pod).await).await,
             Ok(Request::Started { pod }) => reply(shim, node.ledger.mark_started(&pod.uid)).await,
             Ok(Request::Layers(paths)) => {
-                reply(shim, try_join_all(paths.iter().map(|path| node.layers.get(path))).await)
-                    .await
+                reply(shim, try_join_all(paths.iter().map(|path| node.layers.get(path))).await).await
             }
             Ok(Request::Warn { pod, reason, message }) => {
                 node.cluster.warn(&pod, reason, message);
@@ -43,11 +42,7 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
             }
             Ok(Request::Watch { pod }) => return rights::watch(&node.cluster, &pod, shim).await,
             Err(error) if error.kind() == ErrorKind::InvalidData => {
-                reply::<()>(
-                    shim,
-                    Err(anyhow::anyhow!("tiffin-node does not know this request: {error}")),
-                )
-                .await
+                reply::<()>(shim, Err(anyhow::anyhow!("tiffin-node does not know this request: {error}"))).await
             }
             Err(error) => Err(error),
         }?;
@@ -55,10 +50,5 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
 }
 
 async fn reply<T: Serialize>(shim: &Channel, result: Result<T>) -> io::Result<()> {
-    shim.send(
-        &result
-            .map_err(|error| format!("{error:#}"))
-            .inspect_err(|error| eprintln!("refused: {error}")),
-    )
-    .await
+    shim.send(&result.map_err(|error| format!("{error:#}")).inspect_err(|error| eprintln!("refused: {error}"))).await
 }

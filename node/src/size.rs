@@ -40,10 +40,7 @@ struct Amount {
 
 impl Demand {
     pub fn of_pod(spec: &PodSpec) -> Result<Self> {
-        Ok(Self {
-            cpu: Amount::of_pod(spec, "cpu", 1000.0)?,
-            memory: Amount::of_pod(spec, "memory", 1.0)?,
-        })
+        Ok(Self { cpu: Amount::of_pod(spec, "cpu", 1000.0)?, memory: Amount::of_pod(spec, "memory", 1.0)? })
     }
 
     /// From the sums that containerd puts among a sandbox's annotations.
@@ -53,10 +50,7 @@ impl Demand {
             let value = annotations.get(&key).map_or(Ok(0), |text| text.parse::<i64>());
             Ok(value.with_context(|| format!("{key} is not a number"))?.max(0) as u64)
         };
-        let cpu = number("cpu-quota")?
-            .saturating_mul(1000)
-            .checked_div(number("cpu-period")?)
-            .unwrap_or(0);
+        let cpu = number("cpu-quota")?.saturating_mul(1000).checked_div(number("cpu-period")?).unwrap_or(0);
         Ok(Self { cpu: Amount::limit(cpu), memory: Amount::limit(number("memory")?) })
     }
 
@@ -91,13 +85,9 @@ impl Amount {
     }
 
     fn of(resources: Option<&ResourceRequirements>, name: &str, scale: f64) -> Result<Self> {
-        let [limit, request] = [
-            resources.and_then(|it| it.limits.as_ref()),
-            resources.and_then(|it| it.requests.as_ref()),
-        ]
-        .map(|all| {
-            all.and_then(|all| all.get(name)).map_or(Ok(0), |amount| quantity(&amount.0, scale))
-        });
+        let [limit, request] =
+            [resources.and_then(|it| it.limits.as_ref()), resources.and_then(|it| it.requests.as_ref())]
+                .map(|all| all.and_then(|all| all.get(name)).map_or(Ok(0), |amount| quantity(&amount.0, scale)));
         let limit = Self::limit(limit?);
         Ok(Self { declared: limit.declared.max(request?), ..limit })
     }
@@ -110,16 +100,9 @@ impl Amount {
         }
         let mut running = Self { bounded: true, ..Self::default() };
         let mut peak = Self { bounded: true, ..whole_pod };
-        let init = spec
-            .init_containers
-            .iter()
-            .flatten()
-            .map(|container| (container, is_sidecar(container)));
-        for (container, stays) in
-            init.chain(spec.containers.iter().map(|container| (container, true)))
-        {
-            let now = running
-                .combine(Self::of(container.resources.as_ref(), name, scale)?, u64::saturating_add);
+        let init = spec.init_containers.iter().flatten().map(|container| (container, is_sidecar(container)));
+        for (container, stays) in init.chain(spec.containers.iter().map(|container| (container, true))) {
+            let now = running.combine(Self::of(container.resources.as_ref(), name, scale)?, u64::saturating_add);
             peak = peak.combine(now, u64::max);
             if stays {
                 running = now;
@@ -150,10 +133,7 @@ fn size_class(bytes: u64) -> u64 {
 
 /// A Kubernetes quantity, times `scale`.
 fn quantity(text: &str, scale: f64) -> Result<u64> {
-    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
-        .into_iter()
-        .zip(1..)
-        .map(|(unit, n)| (unit, 1024f64.powi(n)));
+    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..).map(|(unit, n)| (unit, 1024f64.powi(n)));
     let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].into_iter().zip(-3..);
     binary
         .chain(decimal.map(|(unit, n)| (unit, 1000f64.powi(n))))
@@ -187,14 +167,8 @@ mod tests {
     fn limits_size_the_vm_within_the_node() {
         assert_eq!(size(json!({"containers": [limited("100m", "16Mi")]})), (1, 192));
         assert_eq!(size(json!({"containers": [limited("1", "128Mi")]})), (1, 224));
-        assert_eq!(
-            size(json!({"containers": [limited("1500m", "512Mi"), limited("1", "512Mi")]})),
-            (3, 1280)
-        );
-        assert_eq!(
-            size(json!({"containers": [limited("1k", "8Ei"), limited("1", "8Ei")]})),
-            (8, 64 << 10)
-        );
+        assert_eq!(size(json!({"containers": [limited("1500m", "512Mi"), limited("1", "512Mi")]})), (3, 1280));
+        assert_eq!(size(json!({"containers": [limited("1k", "8Ei"), limited("1", "8Ei")]})), (8, 64 << 10));
     }
 
     #[test]
@@ -211,22 +185,14 @@ mod tests {
         let mut sidecar = limited("1", "256Mi");
         sidecar["restartPolicy"] = json!("Always");
         let main = [limited("1", "256Mi")];
-        assert_eq!(
-            size(json!({"initContainers": [limited("3", "128Mi"), sidecar], "containers": main})),
-            (3, 640)
-        );
-        assert_eq!(
-            size(json!({"initContainers": [sidecar, limited("3", "512Mi")], "containers": main})),
-            (4, 896)
-        );
+        assert_eq!(size(json!({"initContainers": [limited("3", "128Mi"), sidecar], "containers": main})), (3, 640));
+        assert_eq!(size(json!({"initContainers": [sidecar, limited("3", "512Mi")], "containers": main})), (4, 896));
     }
 
     #[test]
     fn pod_level_limits_win() {
         assert_eq!(
-            size(
-                json!({"resources": limited("2", "256Mi")["resources"], "containers": [{"name": "c"}]})
-            ),
+            size(json!({"resources": limited("2", "256Mi")["resources"], "containers": [{"name": "c"}]})),
             (2, 384)
         );
     }
@@ -234,11 +200,8 @@ mod tests {
     #[test]
     fn a_sandbox_is_sized_by_containerds_sums() {
         let size = |values: [&str; 3]| {
-            let keys = ["cpu-quota", "cpu-period", "memory"]
-                .map(|name| format!("io.kubernetes.cri.sandbox-{name}"));
-            Demand::of_sandbox(&keys.into_iter().zip(values.map(String::from)).collect())
-                .unwrap()
-                .size(NODE)
+            let keys = ["cpu-quota", "cpu-period", "memory"].map(|name| format!("io.kubernetes.cri.sandbox-{name}"));
+            Demand::of_sandbox(&keys.into_iter().zip(values.map(String::from)).collect()).unwrap().size(NODE)
         };
         assert_eq!(size(["150000", "100000", "536870912"]), Size { vcpus: 2, memory: 640 * MIB });
         assert_eq!(size(["-1", "0", "0"]), Demand::default().size(NODE));
@@ -251,24 +214,14 @@ mod tests {
         with_limit("500Mi").check_holds(source).unwrap();
         with_limit("8Ei").check_holds(source).unwrap();
         Demand::default().check_holds(NODE).unwrap();
-        assert!(
-            with_limit("256Mi")
-                .check_holds(source)
-                .unwrap_err()
-                .to_string()
-                .contains("limit of 256 MiB")
-        );
+        assert!(with_limit("256Mi").check_holds(source).unwrap_err().to_string().contains("limit of 256 MiB"));
     }
 
     #[test]
     fn quantities_have_all_their_forms() {
-        for (text, value) in [
-            ("1.5Gi", 3 << 29),
-            ("129M", 129_000_000),
-            ("12e3", 12_000),
-            ("2000m", 2),
-            ("1E", 10u64.pow(18)),
-        ] {
+        for (text, value) in
+            [("1.5Gi", 3 << 29), ("129M", 129_000_000), ("12e3", 12_000), ("2000m", 2), ("1E", 10u64.pow(18))]
+        {
             assert_eq!(quantity(text, 1.0).unwrap(), value, "{text}");
         }
         assert!(quantity("1GB", 1.0).is_err());
@@ -281,10 +234,7 @@ mod tests {
             let bits = rng.u32(28..44);
             let bytes = rng.u64(MIN_RAM..1 << bits);
             let class = size_class(bytes);
-            assert!(
-                (bytes..=bytes + bytes / 4).contains(&class) && class.is_multiple_of(2 * MIB),
-                "{bytes}"
-            );
+            assert!((bytes..=bytes + bytes / 4).contains(&class) && class.is_multiple_of(2 * MIB), "{bytes}");
             assert_eq!(size_class(class), class);
         }
     }

@@ -13,10 +13,7 @@ use crate::Node;
 pub async fn find(node: &Node, clone: &PodRef, name: &str) -> Result<Arc<Pod>> {
     // One watch brings both pods in order, so a cache that has the clone has all that was done to
     // the source before. A refusal is always confirmed.
-    let cached = node
-        .cluster
-        .cached(clone)
-        .and_then(|_| node.cluster.cached_by_name(&clone.namespace, name));
+    let cached = node.cluster.cached(clone).and_then(|_| node.cluster.cached_by_name(&clone.namespace, name));
     if let Some(source) = cached.filter(|source| check(source, &node.name).is_ok()) {
         return Ok(source);
     }
@@ -69,12 +66,7 @@ mod tests {
             ("spec", "runtimeClassName", Value::Null, "not a tiffin pod"),
             ("spec", "nodeName", json!("there"), "nodeName or pod affinity"),
             ("metadata", "deletionTimestamp", json!("2026-01-01T00:00:00Z"), "being deleted"),
-            (
-                "metadata",
-                "annotations",
-                json!({"tiffin.dev/forkable": "False"}),
-                "annotated tiffin.dev/forkable",
-            ),
+            ("metadata", "annotations", json!({"tiffin.dev/forkable": "False"}), "annotated tiffin.dev/forkable"),
             ("metadata", "annotations", json!({"tiffin.dev/forkable": "no"}), "must be"),
             ("status", "phase", json!("Pending"), "not running yet"),
             ("status", "phase", json!("Failed"), "has stopped"),

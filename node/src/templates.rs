@@ -1,4 +1,7 @@
-//! Blank guests, booted once for each size that is in use.
+//! Blank guests, booted for each size that is in use.
+//!
+//! The first pod of a size gets a template that is saved as soon as it has booted. A settled one,
+//! which takes longer and makes lighter pods, replaces it in the background.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -7,6 +10,7 @@ use anyhow::Result;
 use tiffin_proto::monitor::Size;
 use tiffin_proto::node::Template;
 use tiffin_vm::Install;
+use tokio::sync::Semaphore;
 
 use crate::flights::Flights;
 
@@ -15,47 +19,28 @@ const BOOTS_AT_ONCE: usize = 2;
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Templates {
-    install: Arc<Install>,
+    install: Install,
     /// The most recently used is last.
-    kept: Arc<Mutex<Vec<Template>>>,
+    kept: Mutex<Vec<Template>>,
     boots: Flights<Size, Template>,
+    settling: Semaphore,
 }
 
 impl Templates {
-    pub fn new(install: Install) -> Self {
-        Self {
-            install: Arc::new(install),
-            kept: Arc::default(),
-            boots: Flights::new(BOOTS_AT_ONCE),
-        }
+    pub fn new(install: Install) -> Arc<Self> {
+        let (boots, settling) = (Flights::new(BOOTS_AT_ONCE), Semaphore::new(1));
+        Arc::new(Self { install, kept: Mutex::default(), boots, settling })
     }
 
-    pub async fn get(&self, size: Size) -> Result<Template> {
-        if let Some(template) = self.reuse(size) {
-            return Ok(template);
+    pub async fn get(self: &Arc<Self>, size: Size) -> Result<Template> {
+        match self.reuse(size) {
+            Some(template) => Ok(template),
+            None => self.boots.join(size, self.clone().boot(size)).await,
         }
-        let (install, kept) = (self.install.clone(), self.kept.clone());
-        let boot = async move {
-            let began = Instant::now();
-            let template = tiffin_vm::build_template(&install, size).await?;
-            eprintln!(
-                "built a template of {} vCPU and {} MiB in {:.1?}",
-                size.vcpus,
-                size.memory >> 20,
-                began.elapsed()
-            );
-            let mut kept = kept.lock().unwrap();
-            if kept.len() == MAX_TEMPLATES {
-                kept.remove(0);
-            }
-            kept.push(template.clone());
-            Ok(template)
-        };
-        self.boots.join(size, boot).await
     }
 
     /// Having `/dev/kvm` does not prove that a guest boots, so this tries until one does.
-    pub async fn trial_boot(&self, size: Size) {
+    pub async fn trial_boot(self: &Arc<Self>, size: Size) {
         while let Err(error) = self.get(size).await {
             eprintln!("the trial boot failed: {error:#}");
             tokio::time::sleep(RETRY_AFTER).await;
@@ -68,4 +53,35 @@ impl Templates {
         kept[index..].rotate_left(1);
         kept.last().cloned()
     }
+
+    async fn boot(self: Arc<Self>, size: Size) -> Result<Template> {
+        let template = logged("template", tiffin_vm::build_template(&self.install, size)).await?;
+        tokio::spawn(self.clone().settle(size));
+        let mut kept = self.kept.lock().unwrap();
+        if kept.len() == MAX_TEMPLATES {
+            kept.remove(0);
+        }
+        kept.push(template.clone());
+        Ok(template)
+    }
+
+    async fn settle(self: Arc<Self>, size: Size) {
+        let _turn = self.settling.acquire().await;
+        match logged("settled template", tiffin_vm::build_settled_template(&self.install, size)).await {
+            Ok(settled) => {
+                if let Some(kept) = self.kept.lock().unwrap().iter_mut().find(|kept| kept.size == size) {
+                    *kept = settled;
+                }
+            }
+            Err(error) => eprintln!("cannot build a settled template: {error:#}"),
+        }
+    }
+}
+
+async fn logged(kind: &str, build: impl Future<Output = Result<Template>>) -> Result<Template> {
+    let began = Instant::now();
+    let template = build.await?;
+    let Size { vcpus, memory } = template.size;
+    eprintln!("built a {kind} of {vcpus} vCPU and {} MiB in {:.1?}", memory >> 20, began.elapsed());
+    Ok(template)
 }
