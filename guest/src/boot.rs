@@ -16,6 +16,7 @@ const MAX_OPEN_FILES: u64 = 1 << 20;
 
 pub fn prepare() -> Result<()> {
     ensure!(std::process::id() == 1, "this program runs only as the first process of a tiffin guest");
+    crate::text::move_to_huge_pages().context("cannot move the agent's code")?;
     leave_initramfs()?;
     // The first process shares its root with the kernel's threads, and so could enter no mount namespace.
     unshare(CloneFlags::CLONE_FS)?;

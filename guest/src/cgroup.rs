@@ -36,7 +36,7 @@ pub struct Cgroup {
 impl Cgroup {
     pub fn for_pod() -> Result<Self> {
         fs::write(Path::new(ROOT).join("cgroup.subtree_control"), CONTROLLERS)?;
-        let pod = Self::create(Path::new(ROOT).join("pod"))?;
+        let pod = Self::create("pod")?;
         pod.write("cgroup.subtree_control", CONTROLLERS)?;
         Ok(pod)
     }
@@ -45,7 +45,9 @@ impl Cgroup {
         Self::create(self.path.join(name))
     }
 
-    fn create(path: PathBuf) -> Result<Self> {
+    /// A relative path starts at the root cgroup.
+    pub fn create(path: impl AsRef<Path>) -> Result<Self> {
+        let path = Path::new(ROOT).join(path);
         fs::create_dir(&path).with_context(|| format!("cannot make the cgroup {}", path.display()))?;
         Ok(Self {
             directory: File::open(&path)?,

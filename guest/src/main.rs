@@ -11,6 +11,7 @@ mod host;
 mod identity;
 mod pod;
 mod process;
+mod text;
 
 fn main() {
     let Err(error) = boot::prepare().and_then(|()| agent::Agent::new()?.serve());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use tiffin_proto::guest::{self, Answer, Command, Event, Exit, Layer, Output, PidNamespace};
+use tiffin_proto::guest::{self, Answer, Command, Event, Exit, Layer, Output, PidNamespace, oci};
 
 use crate::cgroup::Cgroup;
 use crate::container::{Container, DeviceFilter, Image, State};
@@ -14,6 +14,7 @@ use crate::process::{Processes, reap};
 pub struct Pod {
     /// The parent of every container's.
     cgroup: Cgroup,
+    _primer: Cgroup,
     image: Image,
     devices: DeviceFilter,
     containers: BTreeMap<String, Container>,
@@ -24,10 +25,17 @@ pub struct Pod {
 
 impl Pod {
     pub fn prepare() -> Result<Self> {
+        let (cgroup, devices) = (Cgroup::for_pod()?, DeviceFilter::load()?);
+        // The first device filter and the first processor quota each make the kernel rewrite its own
+        // code, which pods could then no longer share. An empty cgroup has both from the start.
+        let (mut primer, mut resources) = (Cgroup::create("primer")?, oci::LinuxResources::default());
+        primer.limit(resources.set_unified(Some([("cpu.max".into(), "100000".into())].into())))?;
+        devices.apply(&primer, &resources)?;
         Ok(Self {
-            cgroup: Cgroup::for_pod()?,
+            cgroup,
+            _primer: primer,
             image: Image::default(),
-            devices: DeviceFilter::load()?,
+            devices,
             containers: BTreeMap::new(),
             shared_init: None,
             processes: Processes::default(),

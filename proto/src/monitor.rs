@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::Fd;
 
 /// A panic ends the VM by a triple fault. The rest skips hardware that is not there, waits, and idle wake-ups.
+/// Hash tables are small, since a pod dirties a page for each bucket that it uses.
 pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=t 8250.nr_uarts=1 swiotlb=noforce no_timer_check \
     tsc=reliable rcupdate.rcu_expedited=1 sysctl.vm.stat_interval=3600 \
     dhash_entries=16384 ihash_entries=8192 thash_entries=4096 uhash_entries=256";
