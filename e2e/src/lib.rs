@@ -42,8 +42,6 @@ pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Resul
             }
         }
         // Asking takes CPU from the node, so a long wait asks less often.
-        std::thread::sleep(
-            (began.elapsed() / 4).clamp(Duration::from_millis(100), Duration::from_secs(2)),
-        );
+        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(100), Duration::from_secs(2)));
     }
 }

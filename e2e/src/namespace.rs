@@ -23,9 +23,7 @@ impl Namespace {
         let name = format!("{prefix}-{:04x}", fastrand::u16(..));
         kubectl(&["create", "namespace", &name])?;
         let namespace = Self { name, uids: Mutex::default() };
-        eventually("the default service account", || {
-            namespace.kubectl(&["get", "serviceaccount", "default"])
-        })?;
+        eventually("the default service account", || namespace.kubectl(&["get", "serviceaccount", "default"]))?;
         Ok(namespace)
     }
 
@@ -55,31 +53,21 @@ impl Namespace {
     /// Creates pods in one go, and does not wait for them.
     pub fn submit_all(&self, specs: impl IntoIterator<Item = Spec>) -> Result<Vec<Pod<'_>>> {
         let specs: Vec<_> = specs.into_iter().collect();
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(specs.iter().map(|spec| &spec.0))});
-        let mut create =
-            self.command(&["create", "--validate=false", "-f-", "-o=jsonpath={.metadata.uid} "]);
+        let list =
+            json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(specs.iter().map(|spec| &spec.0))});
+        let mut create = self.command(&["create", "--validate=false", "-f-", "-o=jsonpath={.metadata.uid} "]);
         let uids = run(&mut create, &list.to_string())?.success().context("cannot create pods")?;
         self.uids.lock().unwrap().extend(uids.split_whitespace().map(String::from));
-        Ok(specs
-            .into_iter()
-            .zip(uids.split_whitespace())
-            .map(|(spec, uid)| Pod::new(self, spec, uid))
-            .collect())
+        Ok(specs.into_iter().zip(uids.split_whitespace()).map(|(spec, uid)| Pod::new(self, spec, uid)).collect())
     }
 
     /// Watches the objects that `query` selects, until `judge` gives a result for one.
-    pub(crate) fn watch<T>(
-        &self,
-        query: &[&str],
-        what: &str,
-        judge: impl Fn(&Value) -> Option<T>,
-    ) -> Result<T> {
+    pub(crate) fn watch<T>(&self, query: &[&str], what: &str, judge: impl Fn(&Value) -> Option<T>) -> Result<T> {
         let deadline = format!("--request-timeout={}s", PATIENCE.as_secs());
         let mut watch = Command::new("kubectl");
         watch.args(["--namespace", &self.name, "get", "--watch", "-o=json", &deadline]).args(query);
         let mut watch = watch.stdout(Stdio::piped()).spawn().context("cannot run kubectl")?;
-        let output =
-            std::io::BufReader::new(watch.stdout.take().context("the output is not piped")?);
+        let output = std::io::BufReader::new(watch.stdout.take().context("the output is not piped")?);
         let objects = serde_json::Deserializer::from_reader(output).into_iter::<Value>();
         let result = objects.map_while(Result::ok).find_map(|object| judge(&object));
         watch.kill().and_then(|()| watch.wait())?;

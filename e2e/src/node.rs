@@ -7,8 +7,7 @@ use crate::eventually;
 
 /// Runs a script as root, and fails if any of its commands does.
 pub fn sh(script: &str) -> Result<String> {
-    let lab = std::env::var("TIFFIN_LAB")
-        .context("TIFFIN_LAB is not set: run this under `hack/lab run`")?;
+    let lab = std::env::var("TIFFIN_LAB").context("TIFFIN_LAB is not set: run this under `hack/lab run`")?;
     let outcome = run(bounded(&lab).args(["node", "--", "sh", "-ec", script]), "")?;
     outcome.success().with_context(|| format!("on the node: {script}"))
 }
@@ -19,13 +18,17 @@ pub(crate) fn cgroup_patterns(uid: &str) -> String {
     format!("/sys/fs/cgroup/kubepods.slice/{slice} /sys/fs/cgroup/kubepods.slice/*/{slice}")
 }
 
-/// Waits until these pods have no cgroup, and so no monitor, and until every shim and pod directory
+/// Waits until these pods have no cgroup, and so no monitor, and until every shim and file
 /// on the node belongs to a sandbox that containerd still has.
 pub fn await_nothing_left_of(uids: &[String]) -> Result<()> {
     let cgroups = uids.iter().map(|uid| cgroup_patterns(uid)).collect::<Vec<_>>().join(" ");
     let script = format!(
         r#"exists() {{ [ -e "$1" ]; }}
         for cgroup in {cgroups}; do ! exists "$cgroup" || echo "$cgroup"; done
+        for entry in /run/systemd/system/*.slice.d/tiffin-*.conf; do
+            id=${{entry##*-}}
+            ! exists "$entry" || exists /run/containerd/*.task/*/"${{id%.conf}}"* || echo "$entry"
+        done
         for entry in /run/tiffin/pods/*; do
             if [ -L "$entry" ]; then exists "$entry" || echo "$entry"
             elif exists "$entry"; then exists /run/containerd/*.task/*/"${{entry##*/}}"* || echo "$entry"

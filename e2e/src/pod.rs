@@ -33,22 +33,10 @@ impl<'a> Pod<'a> {
     pub fn ready(mut self) -> Result<Self> {
         self.ips = self.await_status("be ready", |status| {
             if has_ended(status) {
-                return Some(Err(anyhow!(
-                    "pod {} has ended: {}",
-                    self.name(),
-                    status["containerStatuses"]
-                )));
+                return Some(Err(anyhow!("pod {} has ended: {}", self.name(), status["containerStatuses"])));
             }
-            status["conditions"]
-                .as_array()?
-                .iter()
-                .find(|it| it["type"] == "Ready" && it["status"] == "True")?;
-            status["podIPs"]
-                .as_array()?
-                .iter()
-                .map(|it| it["ip"].as_str()?.parse().ok())
-                .collect::<Option<_>>()
-                .map(Ok)
+            status["conditions"].as_array()?.iter().find(|it| it["type"] == "Ready" && it["status"] == "True")?;
+            status["podIPs"].as_array()?.iter().map(|it| it["ip"].as_str()?.parse().ok()).collect::<Option<_>>().map(Ok)
         })??;
         Ok(self)
     }
@@ -59,35 +47,20 @@ impl<'a> Pod<'a> {
     }
 
     pub fn await_status<T>(&self, to: &str, judge: impl Fn(&Value) -> Option<T>) -> Result<T> {
-        self.namespace.watch(
-            &["pod", self.name()],
-            &format!("pod {} to {to}", self.name()),
-            |pod| judge(&pod["status"]),
-        )
+        self.namespace
+            .watch(&["pod", self.name()], &format!("pod {} to {to}", self.name()), |pod| judge(&pod["status"]))
     }
 
     pub fn status(&self) -> Result<Value> {
-        Ok(serde_json::from_str(&self.namespace.kubectl(&[
-            "get",
-            "pod",
-            self.name(),
-            "-o=jsonpath={.status}",
-        ])?)?)
+        Ok(serde_json::from_str(&self.namespace.kubectl(&["get", "pod", self.name(), "-o=jsonpath={.status}"])?)?)
     }
 
     /// Waits for an event whose message holds `words`, and gives the message.
     pub fn event(&self, words: &str) -> Result<String> {
         let own = format!("--field-selector=involvedObject.uid={}", self.uid);
-        self.namespace.watch(
-            &["events", &own],
-            &format!("pod {} to have the event {words:?}", self.name()),
-            |event| {
-                event["message"]
-                    .as_str()
-                    .filter(|message| message.contains(words))
-                    .map(String::from)
-            },
-        )
+        self.namespace.watch(&["events", &own], &format!("pod {} to have the event {words:?}", self.name()), |event| {
+            event["message"].as_str().filter(|message| message.contains(words)).map(String::from)
+        })
     }
 
     /// Runs a script in the main container, and fails if any of its commands does.
@@ -99,12 +72,7 @@ impl<'a> Pod<'a> {
 
     pub fn exec(&self, container: &str, command: &[&str], input: &str) -> Result<Outcome> {
         let stdin = format!("--stdin={}", !input.is_empty());
-        run(
-            self.namespace
-                .command(&["exec", self.name(), "--container", container, &stdin, "--"])
-                .args(command),
-            input,
-        )
+        run(self.namespace.command(&["exec", self.name(), "--container", container, &stdin, "--"]).args(command), input)
     }
 
     pub fn logs(&self, container: &str) -> Result<String> {
@@ -133,23 +101,17 @@ impl<'a> Pod<'a> {
     /// The pod's cgroup on the node.
     pub fn cgroup(&self) -> Result<String> {
         let patterns = node::cgroup_patterns(&self.uid);
-        node::sh(&format!(
-            "for path in {patterns}; do [ ! -e $path ] || {{ echo $path; exit; }}; done; false"
-        ))
+        node::sh(&format!("for path in {patterns}; do [ ! -e $path ] || {{ echo $path; exit; }}; done; false"))
     }
 
     pub fn monitor_pid(&self) -> Result<u32> {
-        node::sh(&format!("cat {}/tiffin-*/cgroup.procs", self.cgroup()?))?
-            .parse()
-            .context("not exactly one monitor")
+        node::sh(&format!("cat {}/tiffin-*/cgroup.procs", self.cgroup()?))?.parse().context("not exactly one monitor")
     }
 
     /// The monitor's cgroup is named after the sandbox, whose id is among the shim's arguments.
     pub fn shim_pid(&self) -> Result<u32> {
         let find = "pgrep -f \"^/opt/tiffin/bin/containerd-shim.* -id ${PWD##*-}\"";
-        node::sh(&format!("cd {}/tiffin-*; {find}", self.cgroup()?))?
-            .parse()
-            .context("not exactly one shim")
+        node::sh(&format!("cd {}/tiffin-*; {find}", self.cgroup()?))?.parse().context("not exactly one shim")
     }
 }
 

@@ -25,16 +25,14 @@ pub fn scenario_alone(name: &str, story: impl FnOnce(&Namespace) -> Result<()>) 
 fn run(name: &str, story: impl FnOnce(&Namespace) -> Result<()>) -> Result<()> {
     let began = Instant::now();
     let namespace = Namespace::create(name)?;
-    let result = catch_unwind(AssertUnwindSafe(|| story(&namespace)))
-        .unwrap_or_else(|_| Err(anyhow!("a check failed")));
+    let result =
+        catch_unwind(AssertUnwindSafe(|| story(&namespace))).unwrap_or_else(|_| Err(anyhow!("a check failed")));
     let result = result.and_then(|()| namespace.empty());
     println!("{name} took {:.0?}", began.elapsed());
     result.or_else(|error| {
         let cache = std::env::var_os("TIFFIN_CACHE").map_or_else(std::env::temp_dir, PathBuf::from);
         let folder = cache.join("evidence").join(namespace.name());
-        namespace
-            .save_evidence(&folder)
-            .with_context(|| format!("no evidence for this failure: {error:#}"))?;
+        namespace.save_evidence(&folder).with_context(|| format!("no evidence for this failure: {error:#}"))?;
         Err(error.context(format!("the evidence is in {}", folder.display())))
     })
 }

@@ -13,9 +13,7 @@ use crate::subject;
 
 /// IPv4, then IPv6.
 pub fn lab_addresses() -> Result<[IpAddr; 2]> {
-    let read = |name| {
-        anyhow::Ok(std::env::var(name).with_context(|| format!("{name} is not set"))?.parse()?)
-    };
+    let read = |name| anyhow::Ok(std::env::var(name).with_context(|| format!("{name} is not set"))?.parse()?);
     Ok([read("TIFFIN_LAB_IPV4")?, read("TIFFIN_LAB_IPV6")?])
 }
 
@@ -23,12 +21,7 @@ pub struct Canary(Arc<Mutex<BTreeSet<(IpAddr, &'static str)>>>);
 
 impl Canary {
     pub fn start() -> Result<Self> {
-        let tap = socket(
-            AddressFamily::Packet,
-            SockType::Datagram,
-            SockFlag::SOCK_CLOEXEC,
-            SockProtocol::EthAll,
-        )?;
+        let tap = socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::EthAll)?;
         let (mut tap, canary) = (File::from(tap), Self(Arc::default()));
         let seen = Arc::downgrade(&canary.0);
         std::thread::spawn(move || {
@@ -52,11 +45,7 @@ fn classify(packet: &[u8; 64]) -> Option<(IpAddr, &'static str)> {
     let (source, protocol, payload): (IpAddr, _, _) = match packet[0] >> 4 {
         4 => {
             let is_fragment = u16::from_be_bytes([packet[6], packet[7]]) & 0x3fff != 0;
-            (
-                <[u8; 4]>::try_from(&packet[12..16]).ok()?.into(),
-                if is_fragment { FRAGMENT } else { packet[9] },
-                20,
-            )
+            (<[u8; 4]>::try_from(&packet[12..16]).ok()?.into(), if is_fragment { FRAGMENT } else { packet[9] }, 20)
         }
         6 => (<[u8; 16]>::try_from(&packet[8..24]).ok()?.into(), packet[6], 40),
         _ => return None,

@@ -23,10 +23,7 @@ fn e4_no_packet_leaves_without_a_grant_of_the_pods_own() -> Result<()> {
             .with_main("args", [include_str!("spray.py")])
             .with_main("env", json!([{"name": "CANARY_IPV4", "value": ipv4}, {"name": "CANARY_IPV6", "value": ipv6}]));
         let source = subject::start(namespace, spec)?;
-        assert_eq!(
-            source.logs("first")?.matches("1 packets transmitted, 0 packets received").count(),
-            2
-        );
+        assert_eq!(source.logs("first")?.matches("1 packets transmitted, 0 packets received").count(), 2);
         is_silent(&canary, &source)?;
 
         source.annotate(GRANT)?;

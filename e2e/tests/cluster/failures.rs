@@ -13,15 +13,12 @@ fn kill(pid: u32) -> Result<()> {
 /// Kills a part of a job while its main container runs, and in the long form its init container too.
 fn a_job_fails_when_it_loses(name: &str, part: fn(&Pod) -> Result<u32>) -> Result<()> {
     scenario(name, |namespace| {
-        let initialising = Spec::idle("init")
-            .with("initContainers", json!([container("init", BUSYBOX, &["sleep", "86400"])]));
-        let phases =
-            [(Spec::idle("main"), "containerStatuses"), (initialising, "initContainerStatuses")];
+        let initialising =
+            Spec::idle("init").with("initContainers", json!([container("init", BUSYBOX, &["sleep", "86400"])]));
+        let phases = [(Spec::idle("main"), "containerStatuses"), (initialising, "initContainerStatuses")];
         for (spec, statuses) in phases.into_iter().take(short_or_long(1, 2)) {
             let pod = namespace.submit(spec)?;
-            pod.await_status("run", |status| {
-                status[statuses][0]["state"].get("running").map(drop)
-            })?;
+            pod.await_status("run", |status| status[statuses][0]["state"].get("running").map(drop))?;
             kill(part(&pod)?)?;
             let status = pod.ended()?;
             let code = status[statuses][0]["state"]["terminated"]["exitCode"].as_i64();
@@ -29,11 +26,7 @@ fn a_job_fails_when_it_loses(name: &str, part: fn(&Pod) -> Result<u32>) -> Resul
 
             let began = Instant::now();
             pod.delete()?;
-            assert!(
-                began.elapsed() < Duration::from_secs(30),
-                "the deletion took {:?}",
-                began.elapsed()
-            );
+            assert!(began.elapsed() < Duration::from_secs(30), "the deletion took {:?}", began.elapsed());
         }
         Ok(())
     })
@@ -58,9 +51,8 @@ fn o1_a_clone_whose_vm_died_does_not_fork_again() -> Result<()> {
         kill(clone.monitor_pid()?)?;
         clone.event("the pod's VM died")?;
         clone.event("this clone's VM was lost")?;
-        clone.await_status("stop running", |status| {
-            (status["containerStatuses"][0]["ready"] == false).then_some(())
-        })?;
+        clone
+            .await_status("stop running", |status| (status["containerStatuses"][0]["ready"] == false).then_some(()))?;
         assert_eq!(clone.status()?["containerStatuses"][0]["restartCount"], 0);
         assert_eq!(source.sh("cat /dev/shm/note")?, "kept");
         Ok(())

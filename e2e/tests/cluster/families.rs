@@ -16,8 +16,7 @@ fn a_fork_of_a_fork_outlives_all_its_ancestors() -> Result<()> {
             let clone = pod.fork(&format!("g{generation}"))?;
             std::mem::replace(&mut pod, clone).delete()?;
         }
-        let ancestors =
-            (0..depth).map(|generation| format!("g{generation}")).collect::<Vec<_>>().join("\n");
+        let ancestors = (0..depth).map(|generation| format!("g{generation}")).collect::<Vec<_>>().join("\n");
         assert_eq!(pod.sh("cat /dev/shm/line")?, ancestors);
         assert_eq!(pod.sh("dd if=/line iflag=direct bs=4096")?, ancestors);
         Ok(())
@@ -47,6 +46,10 @@ fn a_limited_source_survives_ten_forks_and_the_family_gives_all_back() -> Result
         let mut clones = Vec::new();
         for round in 0..10 {
             clones.push(source.fork(&format!("clone-{round}"))?);
+            if round == 5 {
+                // This makes systemd apply the pod's limit anew.
+                node::sh("systemctl daemon-reload")?;
+            }
             source.py(&format!("rewrite({})", round + 1))?;
         }
         let events = node::sh(&format!("cat {}/memory.events", source.cgroup()?))?;
@@ -59,18 +62,12 @@ fn a_limited_source_survives_ten_forks_and_the_family_gives_all_back() -> Result
         }
 
         let during = Usage::now()?;
-        assert!(
-            during.memory > before.memory + 900 && during.disk > before.disk + 60,
-            "{before:?}, then {during:?}"
-        );
+        assert!(during.memory > before.memory + 900 && during.disk > before.disk + 60, "{before:?}, then {during:?}");
         namespace.empty()?;
         eventually("the family's memory and files to be back", || {
             let after = Usage::now()?;
             // containerd and the kubelet have grown a little, and the journal too.
-            ensure!(
-                after.memory < before.memory + 64 && after.disk < before.disk + 24,
-                "{before:?}, then {after:?}"
-            );
+            ensure!(after.memory < before.memory + 64 && after.disk < before.disk + 24, "{before:?}, then {after:?}");
             let frozen = node::sh("cat /sys/fs/cgroup/tiffin-frozen/cgroup.procs")?;
             ensure!(frozen.is_empty(), "these frozen states are left: {frozen}");
             Ok(())
@@ -88,11 +85,7 @@ struct Usage {
 impl Usage {
     fn now() -> Result<Self> {
         let sum = |script| -> Result<u64> {
-            Ok(node::sh(script)?
-                .split_whitespace()
-                .filter_map(|word| word.parse::<u64>().ok())
-                .sum::<u64>()
-                >> 10)
+            Ok(node::sh(script)?.split_whitespace().filter_map(|word| word.parse::<u64>().ok()).sum::<u64>() >> 10)
         };
         let memory = sum("grep -E '^(AnonPages|Shmem|PageTables|SecPageTables):' /proc/meminfo")?;
         Ok(Self { memory, disk: sum("df -k --output=used /var/lib/tiffin/disks")? })
@@ -105,20 +98,16 @@ fn o5_a_burst_of_clones_runs_or_is_refused_while_its_source_goes() -> Result<()>
         let source = namespace.start(Spec::idle("source"))?;
         source.sh("echo inherited >/dev/shm/note")?;
         let burst = |name: &str, count: usize| {
-            namespace
-                .submit_all((0..count).map(|index| source.spec.fork(&format!("{name}-{index}"))))
+            namespace.submit_all((0..count).map(|index| source.spec.fork(&format!("{name}-{index}"))))
         };
-        let mut running = burst("early", short_or_long(4, 64))?
-            .into_iter()
-            .map(Pod::ready)
-            .collect::<Result<Vec<_>>>()?;
+        let mut running =
+            burst("early", short_or_long(4, 64))?.into_iter().map(Pod::ready).collect::<Result<Vec<_>>>()?;
         let late = burst("late", 4)?;
         source.delete()?;
         for clone in late {
             let own = format!("--field-selector=involvedObject.uid={}", clone.uid);
             let started = eventually("a late clone to start or be refused", || {
-                let events =
-                    namespace.kubectl(&["get", "events", &own, "-o=jsonpath={..message}"])?;
+                let events = namespace.kubectl(&["get", "events", &own, "-o=jsonpath={..message}"])?;
                 let started = events.contains("Started container");
                 ensure!(started || events.contains("cannot fork pod"), "its events are {events:?}");
                 Ok(started)
@@ -128,10 +117,7 @@ fn o5_a_burst_of_clones_runs_or_is_refused_while_its_source_goes() -> Result<()>
             }
         }
         for clone in running {
-            assert_eq!(
-                clone.sh("cat /dev/shm/note; hostname")?,
-                format!("inherited\n{}", clone.name())
-            );
+            assert_eq!(clone.sh("cat /dev/shm/note; hostname")?, format!("inherited\n{}", clone.name()));
         }
         Ok(())
     })
@@ -141,9 +127,7 @@ fn o5_a_burst_of_clones_runs_or_is_refused_while_its_source_goes() -> Result<()>
 fn o5_a_clone_waits_until_the_node_has_room() -> Result<()> {
     scenario("o5-room", |namespace| {
         let room = kubectl(&["get", "nodes", "-o=jsonpath={.items[0].status.allocatable.memory}"])?;
-        let most =
-            room.strip_suffix("Ki").context("the node's memory is not in Ki")?.parse::<u64>()? * 51
-                / 100;
+        let most = room.strip_suffix("Ki").context("the node's memory is not in Ki")?.parse::<u64>()? * 51 / 100;
         let source = namespace.start(Spec::idle("source"))?;
         source.sh("echo inherited >/dev/shm/note")?;
         let beside_source = json!({"kubernetes.io/hostname": namespace.kubectl(&["get", "pod", "source", "-o=jsonpath={.spec.nodeName}"])?});

@@ -64,25 +64,15 @@ fn has_the_sources_state(source: &Pod, clone: &Pod) -> Result<()> {
 fn has_an_identity_of_its_own(source: &Pod, clone: &Pod) -> Result<()> {
     for pod in [source, clone] {
         for ip in &pod.ips {
-            assert_eq!(
-                ip.py("socket.gethostname(), read('/etc/hostname')")?,
-                format!("('{0}', '{0}')", pod.name())
-            );
+            assert_eq!(ip.py("socket.gethostname(), read('/etc/hostname')")?, format!("('{0}', '{0}')", pod.name()));
         }
-        assert_eq!(
-            pod.py("socket.gethostbyname(socket.gethostname())")?,
-            pod.ips[0].to_string(),
-            "from /etc/hosts"
-        );
+        assert_eq!(pod.py("socket.gethostbyname(socket.gethostname())")?, pod.ips[0].to_string(), "from /etc/hosts");
         pod.py("import binascii\ntoken = read('/var/run/secrets/kubernetes.io/serviceaccount/token').split('.')[1]")?;
-        let claims = pod
-            .py("binascii.a2b_base64(token.replace('-', '+').replace('_', '/') + '==').decode()")?;
+        let claims = pod.py("binascii.a2b_base64(token.replace('-', '+').replace('_', '/') + '==').decode()")?;
         assert!(claims.contains(&pod.uid), "{claims}");
         pod.py("print('from', socket.gethostname())")?;
     }
-    for different in
-        ["read('/sys/class/net/eth0/address')", "os.urandom(16)", "read('/run/tiffin/generation')"]
-    {
+    for different in ["read('/sys/class/net/eth0/address')", "os.urandom(16)", "read('/run/tiffin/generation')"] {
         assert_ne!(clone.py(different)?, source.py(different)?, "{different}");
     }
     assert_eq!(clone.await_log("from clone")?, "from clone");
@@ -91,10 +81,7 @@ fn has_an_identity_of_its_own(source: &Pod, clone: &Pod) -> Result<()> {
 
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).map(|time| time.as_secs_f64());
     let (before, clock, after) = (now()?, clone.py("time.time()")?.parse::<f64>()?, now()?);
-    assert!(
-        (before - 1.0..after + 1.0).contains(&clock),
-        "{clock} is not between {before} and {after}"
-    );
+    assert!((before - 1.0..after + 1.0).contains(&clock), "{clock} is not between {before} and {after}");
     Ok(())
 }
 
@@ -103,7 +90,9 @@ fn writes_cross_in_neither_direction(source: &Pod, clone: &Pod) -> Result<()> {
         let letter = &pod.name()[..1];
         pod.py(&format!("secret = '{letter}'\nfor file in files: os.pwrite(file.fileno(), b'{letter}', {offset})"))?;
         // What is read next comes from the disk, and not from the guest's cache.
-        pod.py("for file in files: os.fsync(file.fileno()); os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)")?;
+        pod.py(
+            "for file in files: os.fsync(file.fileno()); os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)",
+        )?;
     }
     let seen = "secret, {read(path) for path in paths}";
     assert_eq!(source.py(seen)?, "('s', {'sraft-0123'})");
@@ -131,8 +120,7 @@ far, _ = listener.accept()
 fn n3_a_clone_drops_its_sources_address_and_outside_connections() -> Result<()> {
     const HALF: usize = 1 << 20;
     scenario("n3", |namespace| {
-        let unrestricted =
-            |spec: tiffin_e2e::Spec| spec.annotate("tiffin.dev/capabilities", "unrestricted");
+        let unrestricted = |spec: tiffin_e2e::Spec| spec.annotate("tiffin.dev/capabilities", "unrestricted");
         let source = subject::start(namespace, unrestricted(subject::spec("source")))?;
         let server = TcpListener::bind((lab_addresses()?[0], 0))?;
         server.set_nonblocking(true)?;
@@ -153,9 +141,7 @@ fn n3_a_clone_drops_its_sources_address_and_outside_connections() -> Result<()> 
             ensure!(outcome == wanted, "it is {outcome}");
             Ok(())
         };
-        within(Duration::from_secs(2), "the clone's download to be reset", || {
-            reaches(&clone, "reset")
-        })?;
+        within(Duration::from_secs(2), "the clone's download to be reset", || reaches(&clone, "reset"))?;
         assert_eq!(clone.py("near.send(b'alive'), far.recv(5)")?, "(5, b'alive')");
         let addresses = clone.sh("ip -brief address")?;
         let has = |ip: &std::net::IpAddr| addresses.contains(&format!(" {ip}/"));

@@ -14,9 +14,7 @@ fn a_pod_runs_on_its_own_kernel_and_behaves_like_any_other() -> Result<()> {
                       echo out; echo err >&2; sleep 86400 & wait";
         let containers = [("main", polite), ("deaf", "exec sleep 86400")]
             .map(|(name, script)| container(name, BUSYBOX, &["sh", "-c", script]));
-        let spec = Spec::idle("plain")
-            .with("containers", json!(containers))
-            .with("terminationGracePeriodSeconds", 5);
+        let spec = Spec::idle("plain").with("containers", json!(containers)).with("terminationGracePeriodSeconds", 5);
         let pod = namespace.start(spec)?;
         assert!(pod.await_log("err")?.contains("out"));
 
@@ -37,13 +35,7 @@ fn a_pod_runs_on_its_own_kernel_and_behaves_like_any_other() -> Result<()> {
         }
 
         // This stops the pod as a deletion does, but keeps its status.
-        namespace.kubectl(&[
-            "patch",
-            "pod",
-            "plain",
-            "-p",
-            r#"{"spec": {"activeDeadlineSeconds": 1}}"#,
-        ])?;
+        namespace.kubectl(&["patch", "pod", "plain", "-p", r#"{"spec": {"activeDeadlineSeconds": 1}}"#])?;
         let codes = pod.await_status("report both exits", |status| {
             let all = status["containerStatuses"].as_array()?.iter();
             all.map(|it| it["state"]["terminated"]["exitCode"].as_u64()).collect::<Option<Vec<_>>>()
@@ -59,19 +51,14 @@ fn the_example_clone_counts_on_from_its_source() -> Result<()> {
     scenario("example", |namespace| {
         let start = |file: &str| {
             let path = format!("{}/../examples/{file}", env!("CARGO_MANIFEST_DIR"));
-            let manifest =
-                namespace.kubectl(&["create", "--dry-run=client", "-o=json", "-f", &path])?;
+            let manifest = namespace.kubectl(&["create", "--dry-run=client", "-o=json", "-f", &path])?;
             namespace.start(Spec(serde_json::from_str(&manifest)?))
         };
         start("source.yaml")?.await_log("counter 2")?;
         let clone = start("clone.yaml")?;
         let count: u32 = eventually("the clone to count", || {
             let logs = clone.logs("main")?;
-            Ok(logs
-                .lines()
-                .find_map(|line| line.strip_prefix("counter-clone "))
-                .unwrap_or_default()
-                .parse()?)
+            Ok(logs.lines().find_map(|line| line.strip_prefix("counter-clone ")).unwrap_or_default().parse()?)
         })?;
         assert!(count > 2, "the clone began at {count}");
         Ok(())

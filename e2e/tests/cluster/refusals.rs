@@ -14,17 +14,10 @@ fn expect_refusals(namespace: &Namespace, cases: Vec<(Spec, &str)>) -> Result<()
         for (pod, (_, words)) in pods.iter().zip(cases) {
             pod.event(words)?;
             let status = pod.status()?;
-            assert!(
-                status["phase"] == "Pending" && !status.to_string().contains("containerID"),
-                "{status}"
-            );
+            assert!(status["phase"] == "Pending" && !status.to_string().contains("containerID"), "{status}");
         }
         namespace.kubectl(
-            &[
-                &["delete", "pod", "--wait=false"][..],
-                &Vec::from_iter(pods.iter().map(|pod| pod.name())),
-            ]
-            .concat(),
+            &[&["delete", "pod", "--wait=false"][..], &Vec::from_iter(pods.iter().map(|pod| pod.name()))].concat(),
         )?;
     }
     Ok(())
@@ -56,10 +49,7 @@ fn an_unfit_source_or_clone_is_refused_by_name_and_the_source_is_unharmed() -> R
             ],
         )?;
         source.annotate("tiffin.dev/forkable=false")?;
-        expect_refusals(
-            namespace,
-            vec![(clone("of-unforkable"), "it is annotated tiffin.dev/forkable")],
-        )?;
+        expect_refusals(namespace, vec![(clone("of-unforkable"), "it is annotated tiffin.dev/forkable")])?;
 
         assert_eq!(source.sh("cat /dev/shm/note")?, "kept");
         source.annotate("tiffin.dev/forkable-")?;
@@ -72,17 +62,13 @@ fn an_unfit_source_or_clone_is_refused_by_name_and_the_source_is_unharmed() -> R
 #[test]
 fn a_mistyped_annotation_or_a_host_namespace_is_refused_by_name() -> Result<()> {
     scenario("mistakes", |namespace| {
-        let under_runc =
-            namespace.submit(Spec::idle("runc").under_runc().annotate(FORK_FROM, "source"));
+        let under_runc = namespace.submit(Spec::idle("runc").under_runc().annotate(FORK_FROM, "source"));
         let error = format!("{:#}", under_runc.err().expect("the API server took the pod"));
         assert!(error.contains("tiffin.dev/fork-from needs runtimeClassName: tiffin"), "{error}");
         expect_refusals(
             namespace,
             vec![
-                (
-                    Spec::idle("key").annotate("tiffin.dev/fork-form", "source"),
-                    "tiffin.dev/fork-form",
-                ),
+                (Spec::idle("key").annotate("tiffin.dev/fork-form", "source"), "tiffin.dev/fork-form"),
                 (Spec::idle("domain").annotate("tifin.dev/fork-from", "source"), "the nearest is"),
                 (Spec::idle("value").annotate("tiffin.dev/forkable", "maybe"), "maybe"),
                 (Spec::idle("host").with("hostNetwork", true), "hostNetwork"),
@@ -103,9 +89,7 @@ fn e8_no_annotation_becomes_a_path_or_a_flag() -> Result<()> {
         };
         expect_refusals(namespace, (0..short_or_long(3, 9)).map(case).collect())?;
         assert_eq!(
-            node::sh(
-                "find /run/tiffin /var/lib/tiffin /run/ /var/lib/ -maxdepth 3 -name '*canary*' || true"
-            )?,
+            node::sh("find /run/tiffin /var/lib/tiffin /run/ /var/lib/ -maxdepth 3 -name '*canary*' || true")?,
             ""
         );
         Ok(())
