@@ -52,6 +52,7 @@ impl Container {
         }
 
         spec::check(&spec)?;
+        pod.lower_oom_score(spec.process().as_ref().and_then(|process| process.oom_score_adj()).unwrap_or(0))?;
         let owner = Owner { pod_uid: &pod.sandbox.pod.uid, sandbox_id: &pod.sandbox.id, container_id: &request.id };
         let Volumes { mounts, watched, termination_log } = Volumes::new(&spec::take_binds(&mut spec), &owner)?;
         let container =

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
-use std::fs::File;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::fs::{self, File};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -42,6 +42,7 @@ pub struct Pod {
     /// Shared by whatever changes the guest's containers, and held alone by a freeze.
     pub gate: RwLock<()>,
     stopping: AtomicBool,
+    oom_score: AtomicI32,
     roster: Mutex<Roster>,
     tasks: Mutex<HashMap<String, Arc<Task>>>,
 }
@@ -86,6 +87,7 @@ impl Pod {
             memory_limit,
             gate: RwLock::default(),
             stopping: AtomicBool::default(),
+            oom_score: AtomicI32::new(i32::MAX),
             roster: Mutex::new(Roster::new(declared, inherited)),
             tasks: Mutex::default(),
         });
@@ -103,6 +105,15 @@ impl Pod {
 
     pub fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Relaxed)
+    }
+
+    /// A node that runs out of memory is to rank the VM as the best protected of its containers, and not as a shim.
+    pub fn lower_oom_score(&self, score: i32) -> Result<()> {
+        if self.oom_score.fetch_min(score, Ordering::Relaxed) > score && !self.is_stopping() {
+            let file = format!("/proc/{}/oom_score_adj", self.vm.pid());
+            fs::write(file, score.to_string()).context("cannot set the VM's OOM score")?;
+        }
+        Ok(())
     }
 
     /// Ends the VM on containerd's order.
