@@ -1,0 +1,59 @@
+//! `hack/bench`: runs the chosen rows, and prints each as it ends.
+
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use tiffin_bench::remote::{Baseline, Node, describe_node};
+use tiffin_bench::{report, rows};
+
+/// Measures tiffin beside Firecracker or QEMU, and beside runc
+#[derive(Parser)]
+#[command(bin_name = "hack/bench")]
+struct Arguments {
+    #[command(flatten)]
+    baseline: Baseline,
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Run every case this many times
+    #[arg(long, value_name = "N")]
+    runs: Option<NonZeroUsize>,
+    /// A row, such as `pause`, or one case, such as `pause:512`; without any, all
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+}
+
+fn main() -> Result<()> {
+    let Arguments { baseline, json, runs, names } = Arguments::parse();
+    let cases = rows::select(&names)?;
+    let mut node = Node::connect(&baseline)?;
+    let json = json.map(|path| File::create(&path).with_context(|| format!("cannot write {path:?}")));
+    let json = json.transpose()?;
+
+    println!("{}\n\n{}", describe_node()?, report::heading());
+    let (began, mut outcomes, mut failed) = (Instant::now(), Vec::new(), Vec::new());
+    for mut case in cases {
+        case.runs = runs.map_or(case.runs, NonZeroUsize::get);
+        match case.measure(&mut node).and_then(|it| it.judge(case.row, case.label, case.target)) {
+            Ok(outcome) => {
+                println!("{outcome}");
+                outcomes.push(outcome);
+            }
+            Err(error) => {
+                println!("{} FAILED: {error:#}", case.full_name());
+                failed.push(case.full_name());
+            }
+        }
+    }
+    let met = outcomes.iter().filter(|outcome| outcome.met).count();
+    println!("\n{met} of {} targets met, in {:.0?}.", outcomes.len() + failed.len(), began.elapsed());
+    if let Some(file) = json {
+        serde_json::to_writer_pretty(file, &outcomes).context("cannot write the JSON file")?;
+    }
+    ensure!(failed.is_empty(), "these could not be measured: {}", failed.join(", "));
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! The benchmark's half that runs on the node, as root.
+
+mod cri;
+mod memory;
+mod monitor;
+mod stall;
+mod system;
+mod trials;
+mod workload;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::time::timeout;
+
+use self::memory::Usage;
+use self::monitor::{Firecracker, Peer, Qemu, Tiffin};
+use crate::job::{Answer, Job, Sample, Subject};
+
+/// The names of programs that are copied to the node.
+pub const FIRECRACKER: &str = "tiffin-bench-firecracker";
+pub const WORKLOAD: &str = "tiffin-bench-workload";
+
+const RUN_DEADLINE: Duration = Duration::from_secs(900);
+
+/// Answers the jobs on standard input, until that ends.
+pub async fn serve() -> Result<()> {
+    memory::warm_up().context("cannot touch the node's memory")?;
+    let mut server = Server::default();
+    let mut jobs = BufReader::new(tokio::io::stdin()).lines();
+    while let Some(line) = jobs.next_line().await? {
+        let answer = server.run(serde_json::from_str(&line)?).await;
+        let answer: Answer = answer.map_err(|error| format!("{error:#}"));
+        println!("{}", serde_json::to_string(&answer)?);
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Server {
+    /// Kept, since its template takes seconds to build.
+    tiffin: Option<Tiffin>,
+    mark: Option<Usage>,
+}
+
+impl Server {
+    async fn run(&mut self, job: Job) -> Result<Vec<Sample>> {
+        match job {
+            Job::Vms { subject: Subject::Tiffin, trial, runs } => {
+                let tiffin = match &mut self.tiffin {
+                    Some(tiffin) => tiffin,
+                    none => none.insert(Tiffin::new().await?),
+                };
+                repeat(runs, || trials::run(tiffin, trial)).await
+            }
+            Job::Vms { subject: Subject::Firecracker, trial, runs } => {
+                let peer = Peer::<Firecracker>::new().await?;
+                repeat(runs, || trials::run(&peer, trial)).await
+            }
+            Job::Vms { subject: Subject::Qemu, trial, runs } => {
+                let peer = Peer::<Qemu>::new().await?;
+                repeat(runs, || trials::run(&peer, trial)).await
+            }
+            Job::StartPods { runs } => {
+                let cri = cri::Cri::take_over().await?;
+                // The first pod of each runtime fills its caches.
+                repeat(1, || cri.start_one_of_each()).await?;
+                repeat(runs, || cri.start_one_of_each()).await
+            }
+            Job::MarkMemory => {
+                self.mark = Some(Usage::read()?);
+                Ok(Vec::new())
+            }
+            Job::Footprints(clones) => {
+                memory::footprints(self.mark.take().context("the memory was not marked")?, &clones).await
+            }
+        }
+    }
+}
+
+async fn repeat<F>(runs: usize, run: impl Fn() -> F) -> Result<Vec<Sample>>
+where
+    F: Future<Output = Result<Vec<Sample>>>,
+{
+    let mut samples = Vec::new();
+    for _ in 0..runs {
+        samples.extend(timeout(RUN_DEADLINE, run()).await.context("a run does not end")??);
+    }
+    Ok(samples)
+}

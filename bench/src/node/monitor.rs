@@ -1,0 +1,67 @@
+//! What the trials need of a monitor. All run the same kernel, agent and image.
+
+mod firecracker;
+mod peer;
+mod qemu;
+mod tiffin;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tiffin_vm::Size;
+use tiffin_vm::agent::{Agent, Finished, Process};
+
+pub use self::firecracker::Firecracker;
+pub use self::peer::Peer;
+pub use self::qemu::Qemu;
+pub use self::tiffin::Tiffin;
+
+const SIZE: Size = Size { vcpus: 1, memory: 1 << 30 };
+
+/// Lets a peer leave out what only a snapshot needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Plain,
+    Source,
+}
+
+/// The `prepare` steps are never timed.
+pub trait Monitor {
+    type Vm: Vm;
+    type Frozen;
+
+    async fn prepare_starts(&self, _count: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives a new VM, and the first process of its container.
+    async fn start(&self, args: &[&str], role: Role) -> Result<(Self::Vm, Process)>;
+
+    async fn prepare_forks(&self, _source: &mut Self::Vm, _clones: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Lets the source run on, and gives the time from the request to pause until it had resumed.
+    async fn freeze(&self, source: &mut Self::Vm) -> Result<(Self::Frozen, Duration)>;
+
+    /// Returns once `true` has finished in the container of every clone.
+    async fn thaw(&self, frozen: Self::Frozen, count: usize) -> Result<Vec<Self::Vm>>;
+}
+
+pub trait Vm {
+    fn agent(&self) -> &Agent;
+
+    fn pid(&self) -> u32;
+
+    /// If a snapshot ends the connection to the agent, makes a new one and gives the first process anew.
+    async fn reconnect(&mut self) -> Result<Option<Process>> {
+        Ok(None)
+    }
+
+    async fn end(self);
+}
+
+pub fn succeed(command: Finished) -> Result<()> {
+    ensure!(command.exit.code == 0, "a command has failed in the guest: {command:?}");
+    Ok(())
+}

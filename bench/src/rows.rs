@@ -1,0 +1,115 @@
+//! What is measured, how often, and what ratio it should reach.
+
+use anyhow::{Result, ensure};
+
+use crate::job::{Job, Subject, Trial};
+use crate::pods;
+use crate::remote::Node;
+use crate::report::Measured;
+
+pub struct Case {
+    pub row: &'static str,
+    pub label: &'static str,
+    pub target: f64,
+    pub runs: usize,
+    work: Work,
+}
+
+enum Work {
+    Vms(Trial),
+    /// Each clone is a run.
+    Density,
+    PodFork {
+        mib: usize,
+    },
+    PodStart,
+}
+
+/// `pod-start` is last, since it stops the kubelet.
+const CASES: [Case; 13] = [
+    case("pause", "8 MiB", 2.0, 5, Work::Vms(Trial::Pause { mib: 8, forks: 1 })),
+    case("pause", "64 MiB", 20.0, 3, Work::Vms(Trial::Pause { mib: 64, forks: 1 })),
+    case("pause", "512 MiB", 100.0, 3, Work::Vms(Trial::Pause { mib: 512, forks: 1 })),
+    case("pause-again", "512 MiB", 20.0, 1, Work::Vms(Trial::Pause { mib: 512, forks: 10 })),
+    case("fork", "8 MiB", 2.0, 5, Work::Vms(Trial::Fork { mib: 8, clones: 1 })),
+    case("fork", "512 MiB", 10.0, 3, Work::Vms(Trial::Fork { mib: 512, clones: 1 })),
+    case("fanout", "100 clones", 3.0, 1, Work::Vms(Trial::Fork { mib: 8, clones: 100 })),
+    case("start", "1 VM", 6.0, 5, Work::Vms(Trial::Start { vms: 1 })),
+    case("start", "20 VMs", 3.0, 1, Work::Vms(Trial::Start { vms: 20 })),
+    case("density", "idle", 2.0, 8, Work::Density),
+    case("pod-fork", "8 MiB", 1.0, 3, Work::PodFork { mib: 8 }),
+    case("pod-fork", "512 MiB", 1.0, 3, Work::PodFork { mib: 512 }),
+    case("pod-start", "busybox", 1.5, 5, Work::PodStart),
+];
+
+const fn case(row: &'static str, label: &'static str, target: f64, runs: usize, work: Work) -> Case {
+    Case { row, label, target, runs, work }
+}
+
+/// A name is a row, such as `pause`, or one case of it, such as `pause:512`. No name means all.
+pub fn select(names: &[String]) -> Result<Vec<Case>> {
+    for name in names {
+        ensure!(
+            CASES.iter().any(|case| case.is_called(name)),
+            "{name:?} is no row or case; there are {}",
+            CASES.map(|case| case.full_name()).join(", ")
+        );
+    }
+    let chosen = |case: &Case| names.is_empty() || names.iter().any(|name| case.is_called(name));
+    Ok(CASES.into_iter().filter(chosen).collect())
+}
+
+impl Case {
+    pub fn full_name(&self) -> String {
+        format!("{}:{}", self.row, self.label.split(' ').next().unwrap_or_default())
+    }
+
+    fn is_called(&self, name: &str) -> bool {
+        [self.row, &self.full_name()].iter().any(|own| own.eq_ignore_ascii_case(name.trim()))
+    }
+
+    pub fn measure(&self, node: &mut Node) -> Result<Measured> {
+        match self.work {
+            Work::Vms(trial) => compare(node, trial, self.runs),
+            Work::Density => pods::density(node, self.runs),
+            Work::PodFork { mib } => pods::fork(mib, self.runs),
+            Work::PodStart => {
+                let samples = node.run(&Job::StartPods { runs: self.runs })?;
+                let (tiffin, peer) = samples.as_chunks().0.iter().cloned().map(|[a, b]| (a, b)).unzip();
+                Ok(Measured { unit: "ms", tiffin, peer, peer_name: "runc" })
+            }
+        }
+    }
+}
+
+/// Times a trial with tiffin, then with the peer.
+pub fn compare(node: &mut Node, trial: Trial, runs: usize) -> Result<Measured> {
+    Ok(Measured {
+        unit: "ms",
+        tiffin: node.repeat(Subject::Tiffin, trial, runs)?,
+        peer: node.repeat(node.peer, trial, runs)?,
+        peer_name: node.peer.name(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selected(names: &[&str]) -> Result<Vec<String>> {
+        let names = Vec::from_iter(names.iter().map(|name| name.to_string()));
+        Ok(select(&names)?.iter().map(Case::full_name).collect())
+    }
+
+    #[test]
+    fn a_name_selects_a_row_or_a_case() {
+        assert_eq!(selected(&[" Fork", "pause:8"]).unwrap(), ["pause:8", "fork:8", "fork:512"]);
+        assert_eq!(selected(&[]).unwrap().len(), CASES.len());
+    }
+
+    #[test]
+    fn an_unknown_name_is_refused_with_the_known_ones() {
+        let error = selected(&["fork", "thousand"]).unwrap_err().to_string();
+        assert!(error.contains("\"thousand\"") && error.contains("pod-start"), "{error}");
+    }
+}
