@@ -4,6 +4,7 @@ mod devices;
 mod enter;
 mod image;
 mod mirror;
+mod mounts;
 mod volumes;
 
 use std::os::fd::AsFd;
@@ -39,16 +40,28 @@ pub enum State {
     Exited(Exit),
 }
 
+/// What every container needs, whichever it is. The first is made at boot.
+pub struct Berth {
+    cgroup: Cgroup,
+    rootfs: Rootfs,
+}
+
+impl Berth {
+    pub fn new(number: u64, pod: &Cgroup) -> Result<Self> {
+        Ok(Self { cgroup: pod.child(&number.to_string())?, rootfs: Rootfs::new(number)? })
+    }
+}
+
 impl Container {
     /// `lower` is the image, as overlayfs takes it.
-    pub fn create(definition: guest::Container, lower: &str, pod: &Cgroup, devices: &DeviceFilter) -> Result<Self> {
+    pub fn create(definition: guest::Container, berth: Berth, lower: &str, devices: &DeviceFilter) -> Result<Self> {
         let guest::Container { name, spec, mounts, pid_namespace } = definition;
+        let Berth { mut cgroup, rootfs } = berth;
         check_name(&name)?;
-        let mut cgroup = pod.child(&name)?;
         let resources = resources(&spec);
         cgroup.limit(&resources)?;
         devices.apply(&cgroup, &resources)?;
-        let rootfs = Rootfs::mount(&name, lower)?;
+        rootfs.mount(lower)?;
         let volumes = Volumes::create(&name, &mounts)?;
         Ok(Self { name, spec, pid_namespace, state: State::Created, cgroup, volumes, rootfs })
     }
@@ -68,7 +81,7 @@ impl Container {
         let place = Place { cgroup: Some(self.cgroup.as_fd()), namespaces, neighbour };
         let process = self.main_process()?;
         Process::launch(id, &self.name, place, process, stdin, |stdio| {
-            enter::build_root(&self.spec, self.rootfs.path(), self.volumes.as_oci())?;
+            mounts::build(&self.spec, self.rootfs.path(), self.volumes.binds())?;
             enter::run(&self.spec, process, stdio)
         })
     }
@@ -121,7 +134,7 @@ fn resources(spec: &oci::Spec) -> oci::LinuxResources {
     spec.linux().as_ref().and_then(|linux| linux.resources().clone()).unwrap_or_default()
 }
 
-/// Names become file names and mount options.
+/// Names become file names.
 fn check_name(name: &str) -> Result<()> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     let is_file_name = matches!(Path::new(name).components().next(), Some(Component::Normal(_)));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tiffin_proto::guest::{self, Answer, Command, Event, Exit, Layer, Output, PidNamespace, oci};
 
 use crate::cgroup::Cgroup;
-use crate::container::{Container, DeviceFilter, Image, State};
+use crate::container::{Berth, Container, DeviceFilter, Image, State};
 use crate::host::Host;
 use crate::process::spawn::{self, Child};
 use crate::process::{Processes, reap};
@@ -17,6 +17,8 @@ pub struct Pod {
     _primer: Cgroup,
     image: Image,
     devices: DeviceFilter,
+    spare: Option<Berth>,
+    last_berth: u64,
     containers: BTreeMap<String, Container>,
     /// The first process of the PID namespace that containers may share, once one has asked for it.
     shared_init: Option<Child>,
@@ -32,6 +34,8 @@ impl Pod {
         primer.limit(resources.set_unified(Some([("cpu.max".into(), "100000".into())].into())))?;
         devices.apply(&primer, &resources)?;
         Ok(Self {
+            spare: Some(Berth::new(0, &cgroup)?),
+            last_berth: 0,
             cgroup,
             _primer: primer,
             image: Image::default(),
@@ -68,10 +72,21 @@ impl Pod {
     pub fn create(&mut self, definition: guest::Container, layers: &[Layer]) -> Result<()> {
         let name = definition.name.clone();
         ensure!(!self.containers.contains_key(&name), "the guest already has a container {name:?}");
-        let container = Container::create(definition, &self.image.mount(layers)?, &self.cgroup, &self.devices)
+        let lower = self.image.mount(layers)?;
+        let container = self
+            .take_berth()
+            .and_then(|berth| Container::create(definition, berth, &lower, &self.devices))
             .with_context(|| format!("cannot create container {name:?}"))?;
         self.containers.insert(name, container);
         Ok(())
+    }
+
+    fn take_berth(&mut self) -> Result<Berth> {
+        if let Some(spare) = self.spare.take() {
+            return Ok(spare);
+        }
+        self.last_berth += 1;
+        Berth::new(self.last_berth, &self.cgroup)
     }
 
     pub fn adopt(&mut self, definition: guest::Container) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::Fd;
 /// Hash tables are small, since a pod dirties a page for each bucket that it uses.
 pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=t 8250.nr_uarts=1 swiotlb=noforce no_timer_check \
     tsc=reliable rcupdate.rcu_expedited=1 sysctl.vm.stat_interval=3600 \
-    dhash_entries=16384 ihash_entries=8192 thash_entries=4096 uhash_entries=256";
+    dhash_entries=16384 ihash_entries=8192 thash_entries=4096 uhash_entries=256 percpu_alloc=page";
 
 /// The image device has a slot for each attached file, at a multiple of this many bytes.
 pub const IMAGE_SLOT_BYTES: u64 = 64 << 30;

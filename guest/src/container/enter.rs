@@ -1,21 +1,17 @@
 //! What a new process does between its birth and its program, with libcontainer's parts.
 
 use std::convert::Infallible;
-use std::env::set_current_dir;
-use std::fs::{self, File};
+use std::env::{current_dir, set_current_dir};
+use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use libcontainer::rootfs::RootFS;
 use libcontainer::syscall::Syscall;
 use libcontainer::syscall::linux::LinuxSyscall;
 use libcontainer::{capabilities, seccomp};
-use nix::errno::Errno;
-use nix::mount::{MsFlags, mount};
 use nix::sys::prctl;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Gid;
@@ -23,59 +19,17 @@ use tiffin_proto::guest::oci;
 
 use crate::process::ChildStdio;
 
-const NONE: Option<&str> = None;
 const MAX_PASSWD_BYTES: u64 = 1 << 20;
-
-/// Fills the caller's new mount namespace, and leaves it nothing but `rootfs`.
-pub fn build_root(spec: &oci::Spec, rootfs: &Path, volumes: impl Iterator<Item = oci::Mount>) -> Result<()> {
-    let mut spec = spec.clone();
-    spec.mounts_mut().get_or_insert_default().extend(volumes);
-    RootFS::new().prepare_rootfs(&spec, rootfs, false, true).context("cannot mount the container's file systems")?;
-    LinuxSyscall.pivot_rootfs(rootfs)?;
-    if let Some(process) = spec.process() {
-        let cwd = process.cwd();
-        fs::create_dir_all(cwd).with_context(|| format!("cannot make the working directory {}", cwd.display()))?;
-    }
-    if let Some(linux) = spec.linux() {
-        for path in linux.readonly_paths().iter().flatten() {
-            protect(path).with_context(|| format!("cannot make {path} read-only"))?;
-        }
-        for path in linux.masked_paths().iter().flatten() {
-            mask(path).with_context(|| format!("cannot mask {path}"))?;
-        }
-    }
-    if spec.root().as_ref().and_then(oci::Root::readonly) == Some(true) {
-        remount("/", MsFlags::MS_RDONLY)?;
-    }
-    Ok(())
-}
-
-pub fn remount(path: impl AsRef<Path>, flags: MsFlags) -> Result<()> {
-    Ok(mount(NONE, path.as_ref(), NONE, MsFlags::MS_REMOUNT | MsFlags::MS_BIND | flags, NONE)?)
-}
-
-fn protect(path: &str) -> Result<()> {
-    match mount(Some(path), path, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE) {
-        Ok(()) => remount(path, MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC),
-        Err(Errno::ENOENT) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn mask(path: &str) -> nix::Result<()> {
-    match mount(Some("/dev/null"), path, NONE, MsFlags::MS_BIND, NONE) {
-        Err(Errno::ENOTDIR) => mount(Some("tmpfs"), path, Some("tmpfs"), MsFlags::MS_RDONLY, NONE),
-        Err(Errno::ENOENT) => Ok(()),
-        masked => masked,
-    }
-}
 
 /// Gives up what `process` is not to have, and runs its program. The caller is in the container's namespaces.
 pub fn run(spec: &oci::Spec, process: &oci::Process, stdio: ChildStdio) -> Result<Infallible> {
     let mut command = command(process)?;
     stdio.connect(process)?;
     let cwd = process.cwd();
-    set_current_dir(cwd).with_context(|| format!("cannot enter the working directory {}", cwd.display()))?;
+    // Asking back fails for a directory outside the root, such as one of the agent's under /proc/self/fd.
+    set_current_dir(cwd)
+        .and_then(|()| current_dir())
+        .with_context(|| format!("cannot enter the working directory {}", cwd.display()))?;
     confine(process, spec.linux().as_ref().and_then(|linux| linux.seccomp().as_ref()))?;
     let (error, program) = (command.exec(), command.get_program());
     if error.kind() == ErrorKind::NotFound && !program.as_encoded_bytes().contains(&b'/') {

@@ -76,21 +76,26 @@ fn mount_layer(layer: &Layer, directory: &str) -> Result<()> {
     }
 }
 
-/// An image with a writable layer on the disk, which dropping it removes.
+/// A writable layer on the disk, which dropping it removes, and the place where it is joined to an image.
 pub struct Rootfs {
     path: PathBuf,
     writable: String,
 }
 
 impl Rootfs {
-    pub fn mount(name: &str, lower: &str) -> Result<Self> {
-        let rootfs = Self { path: Path::new(ROOTS).join(name), writable: format!("{DISK}/containers/{name}") };
-        let [upper, work] = ["upper", "work"].map(|part| format!("{}/{part}", rootfs.writable));
-        [&upper, &work].into_iter().try_for_each(fs::create_dir_all).context("cannot write to the pod's disk")?;
-        // The disk is only ever read together with the memory that caches it, so a sync would gain nothing.
-        let options = format!("lowerdir={lower},upperdir={upper},workdir={work},volatile");
-        mount("overlay", &rootfs.path, "overlay", MsFlags::empty(), &options)?;
+    pub fn new(number: u64) -> Result<Self> {
+        let rootfs = Self { path: format!("{ROOTS}/{number}").into(), writable: format!("{DISK}/containers/{number}") };
+        fs::create_dir_all(&rootfs.path)?;
+        for part in ["upper", "work"] {
+            fs::create_dir_all(Path::new(&rootfs.writable).join(part)).context("cannot write to the pod's disk")?;
+        }
         Ok(rootfs)
+    }
+
+    pub fn mount(&self, lower: &str) -> Result<()> {
+        // The disk is only ever read together with the memory that caches it, so a sync would gain nothing.
+        let options = format!("lowerdir={lower},upperdir={0}/upper,workdir={0}/work,volatile", self.writable);
+        mount("overlay", &self.path, "overlay", MsFlags::empty(), &options)
     }
 
     pub fn path(&self) -> &Path {
@@ -102,7 +107,7 @@ impl Drop for Rootfs {
     fn drop(&mut self) {
         // It may never have been mounted.
         let _ = umount2(&self.path, MntFlags::MNT_DETACH);
-        if let Err(error) = fs::remove_dir_all(&self.writable) {
+        if let Err(error) = fs::remove_dir_all(&self.writable).and_then(|()| fs::remove_dir(&self.path)) {
             eprintln!("tiffin-agent: cannot remove {}: {error}", self.writable);
         }
     }

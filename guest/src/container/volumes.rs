@@ -4,18 +4,13 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{Read, Seek, SeekFrom};
 use std::mem;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::mount::{MntFlags, MsFlags, umount2};
-use nix::sched::CloneFlags;
-use nix::sys::statvfs::{FsFlags, statvfs};
-use rustix::fs::CWD;
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
-use tiffin_proto::guest::{Medium, Mount, Node, Scratch, Source, oci};
+use nix::mount::MsFlags;
+use tiffin_proto::guest::{Medium, Mount, Node, Scratch, Source};
 
-use super::enter::remount;
+use super::mounts::{Bind, rebind};
 use super::{check_name, mirror};
 use crate::boot::{DISK, mount};
 use crate::identity::NOTICES;
@@ -30,13 +25,6 @@ pub struct Volumes {
     mirrors: PathBuf,
     /// Parents come before what is mounted inside them.
     binds: Vec<Bind>,
-}
-
-#[derive(PartialEq)]
-struct Bind {
-    destination: PathBuf,
-    source: PathBuf,
-    read_only: bool,
 }
 
 impl Volumes {
@@ -70,14 +58,8 @@ impl Volumes {
         Ok(())
     }
 
-    pub fn as_oci(&self) -> impl Iterator<Item = oci::Mount> {
-        self.binds.iter().map(|bind| {
-            let options = ["bind", if bind.read_only { "ro" } else { "rw" }].map(String::from);
-            let mut mount = oci::Mount::default();
-            mount.set_destination(bind.destination.clone()).set_source(Some(bind.source.clone()));
-            mount.set_typ(Some("bind".into())).set_options(Some(options.into()));
-            mount
-        })
+    pub fn binds(&self) -> &[Bind] {
+        &self.binds
     }
 
     pub fn update_mirror(&self, destination: &Path, node: &Node) -> Result<()> {
@@ -146,48 +128,4 @@ fn prepare_scratch(Scratch { name, medium, access, sub_path }: &Scratch) -> Resu
         ensure!(path.starts_with(&root), "the subPath {} leads out of its volume", sub_path.display());
         Ok(path)
     })
-}
-
-/// Changes the mounts of a container that stands still.
-fn rebind(init: &Child, old: &[Bind], new: &[Bind]) -> Result<()> {
-    let changed: Vec<_> = old.iter().chain(new).filter(|bind| old.contains(bind) != new.contains(bind)).collect();
-    if changed.is_empty() {
-        return Ok(());
-    }
-    let is_affected = |bind: &&Bind| changed.iter().any(|changed| bind.destination.starts_with(&changed.destination));
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let trees = new.iter().filter(is_affected).map(|bind| Ok((bind, File::from(open_tree(CWD, &bind.source, flags)?))));
-    let trees = trees.collect::<Result<Vec<_>>>()?;
-    init.visit(CloneFlags::CLONE_NEWNS, || {
-        for Bind { destination, .. } in old.iter().rev().filter(is_affected) {
-            umount2(destination, MntFlags::MNT_DETACH)
-                .with_context(|| format!("cannot unmount {}", destination.display()))?;
-        }
-        with_writable_root(|| {
-            trees.into_iter().try_for_each(|(bind, tree)| {
-                attach(bind, tree).with_context(|| format!("cannot mount {}", bind.destination.display()))
-            })
-        })
-    })
-}
-
-/// New mounts need places to go, even in a read-only root.
-fn with_writable_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
-    if !statvfs("/")?.flags().contains(FsFlags::ST_RDONLY) {
-        return work();
-    }
-    remount("/", MsFlags::empty())?;
-    work().and(remount("/", MsFlags::MS_RDONLY))
-}
-
-fn attach(Bind { destination, read_only, .. }: &Bind, tree: File) -> Result<()> {
-    if tree.metadata()?.is_dir() {
-        fs::create_dir_all(destination)?;
-    } else if !destination.exists() {
-        destination.parent().map(fs::create_dir_all).transpose()?;
-        File::create(destination)?;
-    }
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-    move_mount(OwnedFd::from(tree), "", CWD, destination, flags)?;
-    if *read_only { remount(destination, MsFlags::MS_RDONLY) } else { Ok(()) }
 }
