@@ -9,13 +9,7 @@ use anyhow::{Context, Result, ensure};
 use tiffin_vm::Cgroup;
 use tokio::time::sleep;
 
-use crate::directory::unless_missing;
-
 const ROOT: &str = "/sys/fs/cgroup";
-const SYSTEMD_UNITS: &str = "/run/systemd/system";
-/// The monitor's own memory, beside the page tables that grow with the guest.
-const MONITOR_BYTES: u64 = 64 << 20;
-const RAM_PER_PAGE_TABLE_BYTE: u64 = 128;
 /// With [`REMOVE_INTERVAL`], within the five seconds that containerd gives a dead shim's cleanup.
 const REMOVE_ATTEMPTS: u32 = 400;
 const REMOVE_INTERVAL: Duration = Duration::from_millis(10);
@@ -71,22 +65,12 @@ fn has_cpuset(list: &Path) -> bool {
 }
 
 /// The name of the leaf's parent, if systemd manages that.
-fn slice(leaf: &Path) -> Option<&str> {
+pub fn slice(leaf: &Path) -> Option<&str> {
     leaf.parent()?.file_name()?.to_str().filter(|name| name.ends_with(".slice"))
-}
-
-/// Where systemd finds the raised limit of a pod's slice. Without it, each `daemon-reload` would put the old one back.
-fn drop_in(leaf: &Path) -> Option<PathBuf> {
-    Some(Path::new(SYSTEMD_UNITS).join(format!("{}.d", slice(leaf)?)).join(leaf.file_name()?).with_extension("conf"))
 }
 
 /// Kills whatever is left in the leaf, and removes it.
 pub async fn remove(leaf: &Path) -> Result<()> {
-    if let Some(drop_in) = drop_in(leaf) {
-        unless_missing(fs::remove_file(&drop_in))?;
-        // Another sandbox of the pod may have a file there.
-        let _ = drop_in.parent().map(fs::remove_dir);
-    }
     for _ in 0..REMOVE_ATTEMPTS {
         match fs::remove_dir(leaf) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => drop(fs::write(leaf.join("cgroup.kill"), "1")),
@@ -98,49 +82,6 @@ pub async fn remove(leaf: &Path) -> Result<()> {
         sleep(REMOVE_INTERVAL).await;
     }
     anyhow::bail!("the processes in the cgroup {} do not end", leaf.display())
-}
-
-/// The host's limit on a pod. The size of the guest's RAM enforces the pod's own limit, so this one only has to
-/// leave room for all of it.
-pub struct MemoryLimit {
-    cgroup: PathBuf,
-    drop_in: Option<PathBuf>,
-    base: u64,
-}
-
-impl MemoryLimit {
-    /// Makes room for a VM. Gives nothing if the leaf's parent has no limit, or is not the pod's alone.
-    pub fn fit(leaf: &Path, pod_uid: &str, ram: u64) -> Result<Option<Self>> {
-        let cgroup = leaf.parent().unwrap_or(leaf);
-        let name = cgroup.file_name().unwrap_or_default().to_string_lossy().replace('_', "-");
-        let Some(limit) = read(cgroup, "memory.max").ok().filter(|_| name.contains(&format!("pod{pod_uid}"))) else {
-            return Ok(None);
-        };
-        let base = limit.max(ram + MONITOR_BYTES + ram / RAM_PER_PAGE_TABLE_BYTE);
-        let limit = Self { cgroup: cgroup.into(), drop_in: drop_in(leaf), base };
-        limit.set(base)?;
-        Ok(Some(limit))
-    }
-
-    /// Clones may pin all that the pod is charged for now, while it writes a new copy of every page.
-    pub fn allow_for_freeze(&self) -> Result<()> {
-        self.set(self.base + read(&self.cgroup, "memory.current")?)
-    }
-
-    fn set(&self, bytes: u64) -> Result<()> {
-        if let Some(drop_in) = &self.drop_in {
-            let directory = drop_in.parent().map_or(Ok(()), fs::create_dir_all);
-            let written = directory.and_then(|()| fs::write(drop_in, format!("[Slice]\nMemoryMax={bytes}\n")));
-            written.with_context(|| format!("cannot write {}", drop_in.display()))?;
-        }
-        let file = self.cgroup.join("memory.max");
-        fs::write(&file, bytes.to_string()).with_context(|| format!("cannot raise {}", file.display()))
-    }
-}
-
-fn read(cgroup: &Path, name: &str) -> Result<u64> {
-    let file = cgroup.join(name);
-    Ok(fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?.trim().parse()?)
 }
 
 #[cfg(test)]
@@ -171,24 +112,5 @@ mod tests {
                 assert!(leaf.starts_with(ROOT) && leaf.components().all(|part| part != Component::ParentDir), "{path}");
             }
         }
-    }
-
-    #[test]
-    fn a_limit_grows_by_what_clones_may_pin() {
-        let root = tempfile::tempdir().unwrap();
-        let pod = root.path().join("kubepods-poda_b");
-        let leaf = pod.join("tiffin-1f");
-        fs::create_dir(&pod).unwrap();
-        fs::write(pod.join("memory.max"), "max\n").unwrap();
-        assert!(MemoryLimit::fit(&leaf, "a-b", 128 << 20).unwrap().is_none());
-
-        fs::write(pod.join("memory.max"), "1000\n").unwrap();
-        assert!(MemoryLimit::fit(&leaf, "other", 128 << 20).unwrap().is_none());
-        let limit = MemoryLimit::fit(&leaf, "a-b", 128 << 20).unwrap().unwrap();
-        assert_eq!(read(&pod, "memory.max").unwrap(), 193 << 20);
-
-        fs::write(pod.join("memory.current"), "4096\n").unwrap();
-        limit.allow_for_freeze().unwrap();
-        assert_eq!(read(&pod, "memory.max").unwrap(), (193 << 20) + 4096);
     }
 }

@@ -93,11 +93,11 @@ fn consent(pod: &Pod, Request::Fork { uid, containers }: Request) -> Result<Inhe
 
 async fn freeze(pod: &Pod, clones: usize) -> Result<Frozen> {
     if let Some(limit) = &pod.memory_limit {
-        limit.allow_for_freeze()?;
+        limit.allow_for_freeze().await?;
     }
     let frozen = pod.vm.freeze().await.context("its VM did not freeze")?;
     let source = &pod.sandbox.pod;
-    log::info!("pod {}/{} paused for {:?} to give {clones} clone(s)", source.namespace, source.name, frozen.pause());
+    log::info!("pod {}/{} paused for {:.1?} to give {clones} clone(s)", source.namespace, source.name, frozen.pause());
     Ok(frozen)
 }
 

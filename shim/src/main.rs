@@ -12,6 +12,7 @@ mod directory;
 mod error;
 mod events;
 mod fork;
+mod memory_limit;
 mod metrics;
 mod mirror;
 mod node;

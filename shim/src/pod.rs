@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
-use futures::future::{join_all, try_join_all};
+use futures::future::{OptionFuture, join_all, try_join_all};
 use oci_spec::runtime::Spec;
 use tiffin_egress::{Link, Policy};
 use tiffin_proto::channel::Listener;
@@ -19,14 +19,14 @@ use tiffin_vm::{Cgroup, Frozen, Home, Install, Vm, console_tail};
 use tokio::sync::RwLock;
 use tokio::time::timeout;
 
-use crate::cgroup::{self, MemoryLimit};
 use crate::events::Events;
+use crate::memory_limit::MemoryLimit;
 use crate::node::RightsWatch;
 use crate::process::{KILLED, LOST, lock};
 use crate::roster::Roster;
 use crate::sandbox::{self, Sandbox};
 use crate::task::Task;
-use crate::{fork, node};
+use crate::{cgroup, fork, node};
 
 /// For work in the guest that a caller needs.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -135,6 +135,7 @@ impl Pod {
         tokio::select! {
             () = self.vm.exited() => {}
             () = fork::serve(&self, listener) => {}
+            Some(never) = OptionFuture::from(self.memory_limit.as_ref().map(MemoryLimit::keep)) => match never {},
             Err(error) = enforce(link, rights) => self.abandon(error).await,
         }
         let ordered = self.stopping.swap(true, Ordering::Relaxed);
