@@ -56,9 +56,9 @@ fn receive_with_sender<T: DeserializeOwned>(socket: BorrowedFd) -> io::Result<(T
     let (mut fds, mut sender) = (Vec::new(), None);
     for message in received.cmsgs()? {
         match message {
-            // SAFETY: the kernel has just opened these descriptors for this process, and nothing else has seen them.
             ControlMessageOwned::ScmRights(new) => {
-                fds.extend(new.iter().map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }))
+                // SAFETY: the kernel has just opened these descriptors for this process, and nothing else has seen them.
+                fds.extend(new.iter().map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }));
             }
             ControlMessageOwned::ScmCredentials(credentials) => sender = Some(Pid::from_raw(credentials.pid())),
             _ => {}

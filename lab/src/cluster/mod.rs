@@ -18,6 +18,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 
 use self::plan::Node;
@@ -26,6 +27,7 @@ pub use self::state::State;
 use crate::process::{join, tail, wait_for};
 use crate::{cache, host, product, remote};
 
+const KEEP_ALIVE_SECONDS: u32 = 5;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Lab {
@@ -127,6 +129,10 @@ impl Lab {
             TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)
                 .with_context(|| format!("cannot reach {}", node.name()))
         })?;
+        // A node that has crashed closes nothing.
+        setsockopt(&stream, sockopt::KeepAlive, &true)?;
+        setsockopt(&stream, sockopt::TcpKeepIdle, &KEEP_ALIVE_SECONDS)?;
+        setsockopt(&stream, sockopt::TcpKeepInterval, &KEEP_ALIVE_SECONDS)?;
         Ok((stream, self.state.credentials().token(machine::SHELL_USER)?))
     }
 }

@@ -1,6 +1,7 @@
 //! `hack/test`: the lints, the unit tests, then the end-to-end tests.
 
-use std::io;
+mod end_to_end;
+
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -9,13 +10,10 @@ use serde_json::Value;
 
 use crate::build::tools;
 use crate::cache;
-use crate::cluster::{Lab, Shape, plan::Node};
 use crate::process::{Run, cmd};
 use crate::product::{self, cargo};
 
 const END_TO_END: [&str; 2] = ["--test=cluster", "--test=node"];
-/// The name of the `node` suite on the node.
-const NODE_TESTS: &str = "tiffin-e2e-node";
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -36,12 +34,12 @@ pub fn run(selection: &Selection) -> Result<()> {
     let end_to_end = test_programs(&END_TO_END)?;
     let mut selected = 0;
     for program in unit.iter().chain(&end_to_end) {
-        selected += program.count(filter)?;
+        selected += program.tests(filter)?.len();
     }
     ensure!(selected > 0, "no test has {:?} in its name", filter.unwrap_or_default());
 
     for program in &unit {
-        if program.count(filter)? > 0 {
+        if !program.tests(filter)?.is_empty() {
             eprintln!("lab: unit tests of {}", program.name);
             cmd!(program.path, "--quiet").args(filter).current_dir(&program.package).loudly()?;
         }
@@ -49,22 +47,7 @@ pub fn run(selection: &Selection) -> Result<()> {
     if filter.is_none() {
         cargo("test").args(["--doc", "--quiet"]).loudly()?;
     }
-    let mut lab = None;
-    let mut failed = Vec::new();
-    for program in &end_to_end {
-        if program.count(filter)? > 0 {
-            let (lab, _) = match &mut lab {
-                Some(lab) => lab,
-                none => none.insert(product::deploy(&Shape::default())?),
-            };
-            eprintln!("lab: end-to-end tests: {}", program.name);
-            if !program.passes_in(lab, selection)? {
-                failed.push(&*program.name);
-            }
-        }
-    }
-    ensure!(failed.is_empty(), "these end-to-end suites failed: {}", failed.join(", "));
-    Ok(())
+    end_to_end::run(&end_to_end, selection)
 }
 
 fn lint() -> Result<()> {
@@ -119,22 +102,8 @@ impl TestProgram {
         })
     }
 
-    fn count(&self, filter: Option<&str>) -> Result<usize> {
-        Ok(cmd!(self.path, "--list").args(filter).read()?.lines().filter(|line| line.ends_with(": test")).count())
-    }
-
-    /// The `node` suite runs on the first node, and the other beside the control plane.
-    fn passes_in(&self, lab: &Lab, selection: &Selection) -> Result<bool> {
-        let filter = selection.filter.as_deref();
-        let long_forms = selection.all.then_some("TIFFIN_TEST_ALL=1");
-        if self.name == "node" {
-            lab.push(&self.path, NODE_TESTS)?;
-            let argv: Vec<_> =
-                ["env"].into_iter().chain(long_forms).chain([NODE_TESTS, "--test-threads=1"]).chain(filter).collect();
-            return Ok(lab.attach(Node(1), &argv, io::empty())? == 0);
-        }
-        let mut command = lab.command("env")?;
-        command.args(long_forms).arg(&self.path).arg("--test-threads=2").args(filter).current_dir(&self.package);
-        lab.inside(|| Ok(command.tethered().status()?.success()))
+    fn tests(&self, filter: Option<&str>) -> Result<Vec<String>> {
+        let list = cmd!(self.path, "--list").args(filter).read()?;
+        Ok(list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
     }
 }
