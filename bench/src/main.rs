@@ -1,6 +1,5 @@
 //! `hack/bench`: runs the chosen rows, and prints each as it ends.
 
-use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -8,7 +7,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tiffin_bench::remote::{Baseline, Node, describe_node};
-use tiffin_bench::{report, rows};
+use tiffin_bench::report::{self, Outcome};
+use tiffin_bench::rows;
 
 /// Measures tiffin beside Firecracker or QEMU, and beside runc
 #[derive(Parser)]
@@ -31,8 +31,13 @@ fn main() -> Result<()> {
     let Arguments { baseline, json, runs, names } = Arguments::parse();
     let cases = rows::select(&names)?;
     let mut node = Node::connect(&baseline)?;
-    let json = json.map(|path| File::create(&path).with_context(|| format!("cannot write {path:?}")));
-    let json = json.transpose()?;
+    // Before the first row and after each, so that a bad path fails early and an interrupted run keeps its results.
+    let save = |outcomes: &[Outcome]| {
+        let Some(path) = &json else { return Ok(()) };
+        std::fs::write(path, serde_json::to_string_pretty(outcomes)? + "\n")
+            .with_context(|| format!("cannot write {path:?}"))
+    };
+    save(&[])?;
 
     println!("{}\n\n{}", describe_node()?, report::heading());
     let (began, mut outcomes, mut failed) = (Instant::now(), Vec::new(), Vec::new());
@@ -42,6 +47,7 @@ fn main() -> Result<()> {
             Ok(outcome) => {
                 println!("{outcome}");
                 outcomes.push(outcome);
+                save(&outcomes)?;
             }
             Err(error) => {
                 println!("{} FAILED: {error:#}", case.full_name());
@@ -51,9 +57,6 @@ fn main() -> Result<()> {
     }
     let met = outcomes.iter().filter(|outcome| outcome.met).count();
     println!("\n{met} of {} targets met, in {:.0?}.", outcomes.len() + failed.len(), began.elapsed());
-    if let Some(file) = json {
-        serde_json::to_writer_pretty(file, &outcomes).context("cannot write the JSON file")?;
-    }
     ensure!(failed.is_empty(), "these could not be measured: {}", failed.join(", "));
     Ok(())
 }

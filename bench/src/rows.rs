@@ -17,6 +17,9 @@ pub struct Case {
 
 enum Work {
     Vms(Trial),
+    PauseAgain {
+        mib: usize,
+    },
     /// Each clone is a run.
     Density,
     PodFork {
@@ -27,12 +30,12 @@ enum Work {
 
 /// `pod-start` is last, since it stops the kubelet.
 const CASES: [Case; 13] = [
-    case("pause", "8 MiB", 2.0, 5, Work::Vms(Trial::Pause { mib: 8, forks: 1 })),
+    case("pause", "8 MiB", 2.0, 3, Work::Vms(Trial::Pause { mib: 8, forks: 1 })),
     case("pause", "64 MiB", 20.0, 3, Work::Vms(Trial::Pause { mib: 64, forks: 1 })),
-    case("pause", "512 MiB", 100.0, 3, Work::Vms(Trial::Pause { mib: 512, forks: 1 })),
-    case("pause-again", "512 MiB", 20.0, 1, Work::Vms(Trial::Pause { mib: 512, forks: 10 })),
-    case("fork", "8 MiB", 2.0, 5, Work::Vms(Trial::Fork { mib: 8, clones: 1 })),
-    case("fork", "512 MiB", 10.0, 3, Work::Vms(Trial::Fork { mib: 512, clones: 1 })),
+    case("pause", "512 MiB", 100.0, 2, Work::Vms(Trial::Pause { mib: 512, forks: 1 })),
+    case("pause-again", "512 MiB", 20.0, 1, Work::PauseAgain { mib: 512 }),
+    case("fork", "8 MiB", 2.0, 3, Work::Vms(Trial::Fork { mib: 8, clones: 1 })),
+    case("fork", "512 MiB", 10.0, 2, Work::Vms(Trial::Fork { mib: 512, clones: 1 })),
     case("fanout", "100 clones", 3.0, 1, Work::Vms(Trial::Fork { mib: 8, clones: 100 })),
     case("start", "1 VM", 6.0, 5, Work::Vms(Trial::Start { vms: 1 })),
     case("start", "20 VMs", 3.0, 1, Work::Vms(Trial::Start { vms: 20 })),
@@ -71,6 +74,13 @@ impl Case {
     pub fn measure(&self, node: &mut Node) -> Result<Measured> {
         match self.work {
             Work::Vms(trial) => compare(node, trial, self.runs),
+            Work::PauseAgain { mib } => Ok(Measured {
+                unit: "ms",
+                tiffin: node.repeat(Subject::Tiffin, Trial::Pause { mib, forks: 10 }, self.runs)?,
+                // A peer's tenth snapshot copies as much as its second, and the rewrites between take minutes.
+                peer: node.repeat(node.peer, Trial::Pause { mib, forks: 2 }, self.runs)?,
+                peer_name: node.peer.name(),
+            }),
             Work::Density => pods::density(node, self.runs),
             Work::PodFork { mib } => pods::fork(mib, self.runs),
             Work::PodStart => {

@@ -31,7 +31,7 @@ async fn pause(monitor: &impl Monitor, mib: usize, forks: usize) -> Result<Sampl
         source.reconnect().await?;
         source.dirty().await?;
     }
-    let sample = stall::measure(monitor, &mut source).await?;
+    let sample = stall::measure(monitor, &mut source).await?.note("fork number", forks as f64);
     source.vm.end().await;
     Ok(sample)
 }
