@@ -21,11 +21,20 @@ pub struct Agent {
     buffer: Box<[u8]>,
 }
 
+enum Wake {
+    Caller,
+    Host,
+    Memory,
+    ChildExit,
+    Stdio,
+}
+
 /// What `poll` found.
 #[derive(Default)]
 struct Ready {
     caller: bool,
     host: bool,
+    memory: bool,
     child_exits: bool,
     stdio: Vec<RawFd>,
 }
@@ -47,6 +56,9 @@ impl Agent {
     pub fn serve(mut self) -> Result<Infallible> {
         loop {
             let ready = self.wait()?;
+            if ready.memory {
+                self.pod.relieve_memory()?;
+            }
             if ready.child_exits {
                 self.child_exits.read_signal()?;
                 self.pod.reap();
@@ -64,22 +76,29 @@ impl Agent {
     }
 
     fn wait(&self) -> Result<Ready> {
-        let mut fds: Vec<_> = self.host.interests().collect();
-        let host_fds = fds.len();
+        let (caller, host) = self.host.interests();
+        let mut fds = vec![(Wake::Caller, caller)];
+        fds.extend(host.map(|fd| (Wake::Host, fd)));
+        let mut timeout = PollTimeout::NONE;
         // What the pipes hold at a freeze stays there, for the source alone to send.
         if !self.pod.is_stopped() {
-            fds.push(PollFd::new(self.child_exits.as_fd(), PollFlags::POLLIN));
-            fds.extend(self.pod.processes.interests());
+            let alarm;
+            (alarm, timeout) = self.pod.memory_alarm.interest();
+            fds.extend(alarm.map(|fd| (Wake::Memory, fd)));
+            fds.push((Wake::ChildExit, PollFd::new(self.child_exits.as_fd(), PollFlags::POLLIN)));
+            fds.extend(self.pod.processes.interests().map(|fd| (Wake::Stdio, fd)));
         }
+        let (causes, mut fds): (Vec<_>, Vec<_>) = fds.into_iter().unzip();
         // No signal has a handler, so nothing interrupts this.
-        poll(&mut fds, PollTimeout::NONE)?;
+        poll(&mut fds, timeout)?;
         let mut ready = Ready::default();
-        for (index, fd) in fds.iter().enumerate().filter(|(_, fd)| fd.any() != Some(false)) {
-            match index {
-                0 => ready.caller = true,
-                _ if index < host_fds => ready.host = true,
-                _ if index == host_fds => ready.child_exits = true,
-                _ => ready.stdio.push(fd.as_fd().as_raw_fd()),
+        for (cause, fd) in causes.into_iter().zip(fds).filter(|(_, fd)| fd.any() != Some(false)) {
+            match cause {
+                Wake::Caller => ready.caller = true,
+                Wake::Host => ready.host = true,
+                Wake::Memory => ready.memory = true,
+                Wake::ChildExit => ready.child_exits = true,
+                Wake::Stdio => ready.stdio.push(fd.as_fd().as_raw_fd()),
             }
         }
         Ok(ready)

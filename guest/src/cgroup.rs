@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -121,6 +121,12 @@ impl Cgroup {
         self.limit(resources)
     }
 
+    /// Makes the kernel evict, and then kill, until no more than `bytes` are in use.
+    pub fn squeeze(&self, bytes: u64) -> Result<()> {
+        self.write("memory.max", &bytes.to_string())?;
+        self.write("memory.max", self.limits.get("memory.max").map_or("max", String::as_str))
+    }
+
     pub fn ran_out_of_memory(&self) -> bool {
         self.read("memory.events").is_some_and(|events| !events.lines().any(|line| line == "oom_kill 0"))
     }
@@ -129,9 +135,13 @@ impl Cgroup {
         files.into_iter().filter_map(|file| self.read(&file).map(|contents| (file, contents))).collect()
     }
 
-    fn read(&self, file: &str) -> Option<String> {
+    pub fn open(&self, file: &str) -> io::Result<File> {
+        File::open(self.path.join(file))
+    }
+
+    pub fn read(&self, file: &str) -> Option<String> {
         let mut contents = String::new();
-        File::open(self.path.join(file)).ok()?.take(MAX_FILE_BYTES).read_to_string(&mut contents).ok()?;
+        self.open(file).ok()?.take(MAX_FILE_BYTES).read_to_string(&mut contents).ok()?;
         Some(contents)
     }
 

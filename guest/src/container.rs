@@ -22,6 +22,7 @@ use self::volumes::Volumes;
 use crate::cgroup::Cgroup;
 use crate::process::spawn::{Child, Place};
 use crate::process::{self, Process};
+use crate::thrashing::Watch;
 
 /// Dropping it removes its files and its cgroup.
 pub struct Container {
@@ -31,6 +32,7 @@ pub struct Container {
     pub state: State,
     pub cgroup: Cgroup,
     pub volumes: Volumes,
+    pub thrashing: Watch,
     rootfs: Rootfs,
 }
 
@@ -63,7 +65,16 @@ impl Container {
         devices.apply(&cgroup, &resources)?;
         rootfs.mount(lower)?;
         let volumes = Volumes::create(&name, &mounts)?;
-        Ok(Self { name, spec, pid_namespace, state: State::Created, cgroup, volumes, rootfs })
+        Ok(Self {
+            name,
+            spec,
+            pid_namespace,
+            state: State::Created,
+            cgroup,
+            volumes,
+            thrashing: Watch::default(),
+            rootfs,
+        })
     }
 
     pub fn adopt(&mut self, definition: guest::Container) -> Result<()> {

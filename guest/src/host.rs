@@ -31,11 +31,11 @@ impl Host {
         Ok(Self { listener, stream: None, inbox: Vec::new(), outbox: Vec::new() })
     }
 
-    /// The listener comes first.
-    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+    /// The listener, and the connection.
+    pub fn interests(&self) -> (PollFd<'_>, Option<PollFd<'_>>) {
         let events = if self.outbox.is_empty() { PollFlags::POLLIN } else { PollFlags::POLLIN | PollFlags::POLLOUT };
         let stream = self.stream.as_ref().map(|stream| PollFd::new(stream.as_fd(), events));
-        [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)].into_iter().chain(stream)
+        (PollFd::new(self.listener.as_fd(), PollFlags::POLLIN), stream)
     }
 
     /// Takes a new connection in place of the present one.

@@ -1,7 +1,7 @@
 //! PID 1 of the guest: it gives a thawed VM its identity, and runs the pod's containers.
 //!
-//! It has one thread and no timers, and does at boot all that does not depend on the pod: a booted
-//! guest is the template of every pod, and each page touched after a thaw costs time and memory.
+//! It has one thread, sleeps while the pod is idle, and does at boot all that does not depend on the pod:
+//! a booted guest is the template of every pod, and each page touched after a thaw costs time and memory.
 
 mod agent;
 mod boot;
@@ -12,6 +12,7 @@ mod identity;
 mod pod;
 mod process;
 mod text;
+mod thrashing;
 
 fn main() {
     let Err(error) = boot::prepare().and_then(|()| agent::Agent::new()?.serve());

@@ -10,6 +10,7 @@ use crate::container::{Berth, Container, DeviceFilter, Image, State};
 use crate::host::Host;
 use crate::process::spawn::{self, Child};
 use crate::process::{Processes, reap};
+use crate::thrashing::Alarm;
 
 pub struct Pod {
     /// The parent of every container's.
@@ -23,6 +24,7 @@ pub struct Pod {
     /// The first process of the PID namespace that containers may share, once one has asked for it.
     shared_init: Option<Child>,
     pub processes: Processes,
+    pub memory_alarm: Alarm,
 }
 
 impl Pod {
@@ -36,6 +38,7 @@ impl Pod {
         Ok(Self {
             spare: Some(Berth::new(0, &cgroup)?),
             last_berth: 0,
+            memory_alarm: Alarm::new(&cgroup)?,
             cgroup,
             _primer: primer,
             image: Image::default(),
@@ -145,6 +148,15 @@ impl Pod {
             self.containers.remove(name);
         }
         Ok(())
+    }
+
+    pub fn relieve_memory(&mut self) -> Result<()> {
+        for (name, container) in &mut self.containers {
+            if let Err(error) = container.thrashing.look(&container.cgroup) {
+                eprintln!("tiffin-agent: container {name:?}: {error:#}");
+            }
+        }
+        self.memory_alarm.acknowledge()
     }
 
     pub fn reap(&mut self) {
