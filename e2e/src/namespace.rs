@@ -88,7 +88,8 @@ impl Namespace {
             ("pods.yaml", self.kubectl(&["get", "pods", "-o=yaml"])),
             ("events", self.kubectl(&["events"])),
             ("logs", node::sh(&format!("tail -n 100 /var/log/pods/{}_*/*/*", self.name))),
-            ("consoles", node::sh("tail -n 100 /run/tiffin/pods/*/console; dmesg | tail -n 100")),
+            ("consoles", node::sh("find /run/tiffin/pods -name console -size +0 -exec tail -v -n 100 {} +")),
+            ("kernel", node::sh("dmesg --level warn+ | tail -n 300")),
             ("containerd", journal("containerd")),
             ("tiffin-node", journal("tiffin-node")),
         ] {

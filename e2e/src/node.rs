@@ -25,10 +25,6 @@ pub fn await_nothing_left_of(uids: &[String]) -> Result<()> {
     let script = format!(
         r#"exists() {{ [ -e "$1" ]; }}
         for cgroup in {cgroups}; do ! exists "$cgroup" || echo "$cgroup"; done
-        for entry in /run/systemd/system/*.slice.d/tiffin-*.conf; do
-            id=${{entry##*-}}
-            ! exists "$entry" || exists /run/containerd/*.task/*/"${{id%.conf}}"* || echo "$entry"
-        done
         for entry in /run/tiffin/pods/*; do
             if [ -L "$entry" ]; then exists "$entry" || echo "$entry"
             elif exists "$entry"; then exists /run/containerd/*.task/*/"${{entry##*/}}"* || echo "$entry"

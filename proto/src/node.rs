@@ -60,7 +60,10 @@ pub struct Admission {
 pub enum Origin {
     Template(Template),
     /// Ask this pod's shim for a frozen state. `uid` is known if the source is in the API.
-    Fork { name: String, uid: Option<String> },
+    Fork {
+        name: String,
+        uid: Option<String>,
+    },
 }
 
 /// A blank guest, booted once and saved.

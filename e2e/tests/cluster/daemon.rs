@@ -34,8 +34,11 @@ fn a_node_without_working_kvm_says_so_and_pods_outlive_its_daemon() -> Result<()
     scenario_alone("daemon", |namespace| {
         let source = namespace.start(Spec::idle("source").annotate("tiffin.dev/capabilities", "unrestricted"))?;
         let server = TcpListener::bind((lab_addresses()?[0], 0))?;
-        let dial =
-            format!("nc -z {} {} && echo open || echo closed", server.local_addr()?.ip(), server.local_addr()?.port());
+        let dial = format!(
+            "nc -w 30 {} {} -e true && echo open || echo closed",
+            server.local_addr()?.ip(),
+            server.local_addr()?.port()
+        );
         source.sh("echo kept >/dev/shm/note")?;
 
         let broken = WithoutKvm::start()?;

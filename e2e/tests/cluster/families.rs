@@ -102,7 +102,10 @@ fn o5_a_burst_of_clones_runs_or_is_refused_while_its_source_goes() -> Result<()>
         };
         let mut running =
             burst("early", short_or_long(4, 64))?.into_iter().map(Pod::ready).collect::<Result<Vec<_>>>()?;
-        let late = burst("late", 4)?;
+        // The source goes when some clones have their VM but no container yet, and others are still asking.
+        let mut late = burst("late", 2)?;
+        late[0].event("Container image")?;
+        late.extend(burst("last", 2)?);
         source.delete()?;
         for clone in late {
             let own = format!("--field-selector=involvedObject.uid={}", clone.uid);
@@ -130,9 +133,9 @@ fn o5_a_clone_waits_until_the_node_has_room() -> Result<()> {
         let most = room.strip_suffix("Ki").context("the node's memory is not in Ki")?.parse::<u64>()? * 51 / 100;
         let source = namespace.start(Spec::idle("source"))?;
         source.sh("echo inherited >/dev/shm/note")?;
-        let beside_source = json!({"kubernetes.io/hostname": namespace.kubectl(&["get", "pod", "source", "-o=jsonpath={.spec.nodeName}"])?});
+        let node = namespace.kubectl(&["get", "pod", "source", "-o=jsonpath={.spec.nodeName}"])?;
         let large = |name| {
-            let spec = source.spec.fork(name).with("nodeSelector", beside_source.clone());
+            let spec = source.spec.fork(name).with("nodeSelector", json!({"kubernetes.io/hostname": node}));
             spec.with_main("resources", json!({"requests": {"memory": format!("{most}Ki")}}))
         };
         let first = namespace.start(large("first"))?;

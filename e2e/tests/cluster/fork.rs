@@ -1,12 +1,12 @@
 //! What a clone has from its source, and what it has of its own.
 
 use std::io::Write;
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tiffin_e2e::{BUSYBOX, Pod, container, eventually, scenario, within};
+use tiffin_e2e::{BUSYBOX, PATIENCE, Pod, Spec, container, eventually, scenario, within};
 
 use crate::canary::lab_addresses;
 use crate::subject::{self, Subject};
@@ -120,7 +120,7 @@ far, _ = listener.accept()
 fn n3_a_clone_drops_its_sources_address_and_outside_connections() -> Result<()> {
     const HALF: usize = 1 << 20;
     scenario("n3", |namespace| {
-        let unrestricted = |spec: tiffin_e2e::Spec| spec.annotate("tiffin.dev/capabilities", "unrestricted");
+        let unrestricted = |spec: Spec| spec.annotate("tiffin.dev/capabilities", "unrestricted");
         let source = subject::start(namespace, unrestricted(subject::spec("source")))?;
         let server = TcpListener::bind((lab_addresses()?[0], 0))?;
         server.set_nonblocking(true)?;
@@ -131,7 +131,7 @@ fn n3_a_clone_drops_its_sources_address_and_outside_connections() -> Result<()> 
             server.local_addr()?.port()
         ))?;
         let (mut download, _) = eventually("the download to begin", || Ok(server.accept()?))?;
-        download.set_write_timeout(Some(tiffin_e2e::PATIENCE))?;
+        download.set_write_timeout(Some(PATIENCE))?;
         download.write_all(&vec![0; HALF])?;
 
         let clone = namespace.start(unrestricted(source.spec.fork("clone")))?;
@@ -144,7 +144,7 @@ fn n3_a_clone_drops_its_sources_address_and_outside_connections() -> Result<()> 
         within(Duration::from_secs(2), "the clone's download to be reset", || reaches(&clone, "reset"))?;
         assert_eq!(clone.py("near.send(b'alive'), far.recv(5)")?, "(5, b'alive')");
         let addresses = clone.sh("ip -brief address")?;
-        let has = |ip: &std::net::IpAddr| addresses.contains(&format!(" {ip}/"));
+        let has = |ip: &IpAddr| addresses.contains(&format!(" {ip}/"));
         assert!(clone.ips.iter().all(has) && !source.ips.iter().any(has), "{addresses}");
 
         download.write_all(&vec![0; HALF])?;

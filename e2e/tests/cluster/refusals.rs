@@ -88,10 +88,7 @@ fn e8_no_annotation_becomes_a_path_or_a_flag() -> Result<()> {
             (Spec::idle(&format!("case-{index}")).annotate(key, value), key)
         };
         expect_refusals(namespace, (0..short_or_long(3, 9)).map(case).collect())?;
-        assert_eq!(
-            node::sh("find /run/tiffin /var/lib/tiffin /run/ /var/lib/ -maxdepth 3 -name '*canary*' || true")?,
-            ""
-        );
+        assert_eq!(node::sh("find /run /var/lib -ignore_readdir_race -maxdepth 3 -name '*canary*'")?, "");
         Ok(())
     })
 }
