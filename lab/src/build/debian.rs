@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::process::{Run, cmd, contained};
+use crate::process::{Run, contained};
 use crate::{cache, host};
 
-pub const SUITE: &str = "trixie";
-const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+const SUITE: &str = "trixie";
 const NODE_PACKAGES: &str = "systemd,systemd-sysv,dbus,kmod,linux-image-cloud-amd64,busybox-static,catatonit,\
     libseccomp2,nftables,iptables,conntrack,erofs-utils,e2fsprogs,dmsetup,iproute2,procps,strace,linux-perf,curl,\
     qemu-system-x86";
@@ -29,28 +28,10 @@ pub fn extract(package: &str, out: &Path) -> Result<()> {
     bootstrap("extract", package, out)
 }
 
-/// Unpacks the upstream archive of a source package, without touching this machine's apt state.
-pub fn upstream_source(package: &str, out: &Path) -> Result<()> {
-    let [apt, list, indexes] = [".apt", ".apt/sources.list", ".apt/lists"].map(|path| out.join(path));
-    cache::empty_dir(&indexes.join("partial"))?;
-    cache::write(&list, format!("deb-src [signed-by={KEYRING}] {} {SUITE} main\n", host::debian_mirror()?))?;
-    let places = [
-        ("Etc::SourceList", &*list),
-        ("Etc::SourceParts", Path::new("/dev/null")),
-        ("State::Lists", &indexes),
-        ("Cache", &apt),
-    ];
-    let options = places.map(|(name, path)| format!("-oDir::{name}={}", path.display()));
-    cmd!("apt-get", "update").args(&options).quietly()?;
-    cmd!("apt-get", "source", "--download-only", package).args(&options).current_dir(&apt).quietly()?;
-    let archive = cache::entries(&apt, |name| name.ends_with(".orig.tar.xz"))?;
-    cmd!("tar", "--extract", "--strip-components=1", "--directory", out, "--file").args(archive).quietly()
-}
-
 fn bootstrap(variant: &str, packages: &str, out: &Path) -> Result<()> {
     contained()
         .args(["mmdebstrap", "--mode=root", "--variant", variant, "--include", packages])
-        .args([&format!("--keyring={KEYRING}"), "--dpkgopt=force-unsafe-io"])
+        .args(["--keyring=/usr/share/keyrings/debian-archive-keyring.gpg", "--dpkgopt=force-unsafe-io"])
         .args(["doc", "man", "locale"].map(|dir| format!("--dpkgopt=path-exclude=/usr/share/{dir}/*")))
         .arg(SUITE)
         .arg(out)

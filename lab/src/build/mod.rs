@@ -2,7 +2,6 @@
 
 mod debian;
 mod disk;
-mod emulator;
 pub mod guest;
 mod images;
 pub mod tools;
@@ -22,8 +21,6 @@ pub struct Parts {
     pub system: PathBuf,
     /// A node's `disk`, `vmlinuz` and `initrd.img`.
     pub node: PathBuf,
-    /// The program that runs a node.
-    pub qemu: PathBuf,
     /// A Python environment.
     pub python: PathBuf,
 }
@@ -34,11 +31,10 @@ pub fn parts() -> Result<Parts> {
         let kubernetes = scope.spawn(tools::kubernetes);
         let containerd = scope.spawn(tools::containerd);
         let python = scope.spawn(tools::python);
-        let qemu = scope.spawn(emulator::qemu);
         let system = debian::node()?;
         let images = images::archives(&system)?;
         let kubernetes = join(kubernetes)?;
         let node = disk::node(&system, &kubernetes, &join(containerd)?, &images)?;
-        Ok(Parts { kubernetes, system, node, qemu: join(qemu)?, python: join(python)? })
+        Ok(Parts { kubernetes, system, node, python: join(python)? })
     })
 }

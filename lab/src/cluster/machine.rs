@@ -78,15 +78,24 @@ fn pack_settings(state: &State, node: Node) -> Result<PathBuf> {
     Ok(archive)
 }
 
+/// The QEMU of the node's own Debian release, whatever the host's. Debian 12's can crash while a node boots.
+fn qemu(system: &Path) -> Command {
+    let libraries = system.join("usr/lib/x86_64-linux-gnu");
+    let mut qemu = Command::new(libraries.join("ld-linux-x86-64.so.2"));
+    qemu.arg("--library-path").arg(&libraries).arg(system.join("usr/bin/qemu-system-x86_64"));
+    for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+        qemu.arg("-L").arg(system.join(firmware));
+    }
+    qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
+    qemu
+}
+
 /// QEMU, attached to the tap that has the node's name, with its console on standard output.
 pub fn command(state: &State, node: Node, memory_gib: u32) -> Result<Command> {
     let drive = |file: &Path, mode| {
         format!("file={},format=raw,if=virtio,{mode}", file.display().to_string().replace(',', ",,"))
     };
-    let mut qemu = Command::new(state.qemu());
-    for firmware in ["usr/share/qemu", "usr/share/seabios"] {
-        qemu.arg("-L").arg(state.system().join(firmware));
-    }
+    let mut qemu = qemu(&state.system());
     let mut cmdline = format!("{BOOT} {THRIFT}");
     if host::has_nested_kvm() {
         qemu.args(["-accel", "kvm", "-cpu", "host"]);

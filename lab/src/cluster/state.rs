@@ -30,7 +30,6 @@ impl State {
         fs::write(self.0.join("nodes"), nodes.to_string())?;
         symlink(&parts.kubernetes, self.kubernetes())?;
         symlink(&parts.system, self.system())?;
-        symlink(&parts.qemu, self.qemu())?;
         symlink(&parts.node, self.node_files())?;
         symlink(&parts.python, self.python())?;
         let credentials = self.credentials();
@@ -78,10 +77,6 @@ impl State {
 
     pub fn kubernetes(&self) -> PathBuf {
         self.0.join("kubernetes")
-    }
-
-    pub fn qemu(&self) -> PathBuf {
-        self.0.join("qemu")
     }
 
     pub fn system(&self) -> PathBuf {
