@@ -32,7 +32,7 @@ def rewrite(value):
     with open('/file', 'r+b' if value else 'wb') as file:
         for _ in range(128):
             file.write(block)
-        os.fsync(file.fileno())
+    os.sync()
 ";
 
 #[test]

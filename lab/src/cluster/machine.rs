@@ -41,6 +41,11 @@ const THRIFT: &str = "mitigations=off init_on_alloc=0 audit=0 apparmor=0 nowatch
 /// page tables would lengthen every emulated walk.
 const EMULATED_CPU: &str = "max,erms=off,fsrm=off,la57=off";
 
+/// Whenever a CPU restores its floating-point state, QEMU rewrites a word of the first CPU's without a lock. That word
+/// also holds nested paging and the global interrupt flag, so a guest on the first CPU soon crashes the node. An
+/// emulated node therefore has three CPUs, and runs nothing on the first.
+const SPARE_FIRST_CPU: &str = "isolcpus=0 irqaffinity=1-2";
+
 /// Writes the archive that becomes the node's second disk.
 fn pack_settings(state: &State, node: Node) -> Result<PathBuf> {
     let values = [
@@ -98,12 +103,12 @@ pub fn command(state: &State, node: Node, memory_gib: u32) -> Result<Command> {
     let mut qemu = qemu(&state.system());
     let mut cmdline = format!("{BOOT} {THRIFT}");
     if host::has_nested_kvm() {
-        qemu.args(["-accel", "kvm", "-cpu", "host"]);
+        qemu.args(["-accel", "kvm", "-cpu", "host", "-smp", "2"]);
     } else {
-        qemu.args(["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU]);
-        cmdline += &format!(" no_timer_check tsc=reliable tsc_early_khz={}", host::tsc_khz());
+        qemu.args(["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU, "-smp", "3"]);
+        cmdline += &format!(" {SPARE_FIRST_CPU} no_timer_check tsc=reliable tsc_early_khz={}", host::tsc_khz());
     }
-    qemu.args(["-machine", "q35,sata=off,smbus=off", "-smp", "2", "-m", &format!("{memory_gib}G")])
+    qemu.args(["-machine", "q35,sata=off,smbus=off", "-m", &format!("{memory_gib}G")])
         .args(["-name", &format!("{0},process=qemu-{0}", node.name())])
         .args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"])
         .args(["-kernel", "vmlinuz", "-initrd", "initrd.img", "-append", &cmdline])
