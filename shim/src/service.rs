@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
@@ -17,6 +18,9 @@ use crate::process::{State, next_pid};
 use crate::sandbox::Sandbox;
 use crate::task::Task;
 use crate::{metrics, spec};
+
+/// How long a shim with no task left waits for its last reply and events to reach containerd.
+const LINGER: Duration = Duration::from_secs(3);
 
 pub struct Service {
     events: Events,
@@ -34,6 +38,10 @@ impl Service {
     fn task(&self, id: &str) -> TtrpcResult<Arc<Task>> {
         let task = self.pod.get().and_then(|pod| pod.tasks().get(id).cloned());
         task.ok_or_else(|| to_ttrpc(Error::NotFound(format!("there is no task {id}")).into()))
+    }
+
+    fn is_idle(&self) -> bool {
+        self.pod.get().is_none_or(|pod| pod.tasks().is_empty())
     }
 
     async fn create_sandbox(&self, request: CreateTaskRequest) -> Result<u32> {
@@ -141,6 +149,14 @@ impl containerd_shim::Task for Service {
     async fn delete(&self, _: &TtrpcContext, request: DeleteRequest) -> TtrpcResult<DeleteResponse> {
         let task = self.task(&request.id)?;
         let (pid, exited) = to_the_end(async move { task.delete(&request.exec_id).await }).await?;
+        if self.is_idle() {
+            // When the VM dies, the sandbox may be deleted before a container, and then no `Shutdown` follows.
+            let exit = self.exit.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(LINGER).await;
+                exit.signal();
+            });
+        }
         let exited_at = Some(exited.at.into()).into();
         Ok(DeleteResponse { pid, exit_status: exited.code, exited_at, ..Default::default() })
     }
@@ -199,7 +215,7 @@ impl containerd_shim::Task for Service {
 
     /// containerd may send this after each task's delete.
     async fn shutdown(&self, _: &TtrpcContext, _: ShutdownRequest) -> TtrpcResult<Empty> {
-        if self.pod.get().is_none_or(|pod| pod.tasks().is_empty()) {
+        if self.is_idle() {
             self.clean_up().await;
             self.events.flush().await;
             self.exit.signal();
