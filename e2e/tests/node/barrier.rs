@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use tiffin_bare::home;
+use tiffin_e2e::short_or_long;
 
-use crate::world::{SMALL, ask, count, idle, python};
+use crate::world::{SMALL, ask, idle, python};
 
 fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
@@ -16,7 +17,7 @@ fn now() -> f64 {
 async fn s1_the_wall_clock_is_right_at_once_and_frozen_time_does_not_count_for_sleep() -> Result<()> {
     let source = python(SMALL, include_str!("programs/clocks.py")).await?;
     let frozen = source.vm.freeze().await?;
-    let frozen_for = Duration::from_secs(count(8, 600) as u64);
+    let frozen_for = Duration::from_secs(short_or_long(8, 600));
     tokio::time::sleep(frozen_for).await;
 
     let before = now();
@@ -35,7 +36,7 @@ async fn s1_the_wall_clock_is_right_at_once_and_frozen_time_does_not_count_for_s
 async fn s2_no_two_clones_draw_the_same_random_bytes() -> Result<()> {
     let mut source = python(SMALL, include_str!("programs/random_draws.py")).await?;
     let mut frozen = source.vm.freeze().await?;
-    let (mut seen, clones) = (HashSet::new(), count(8, 32));
+    let (mut seen, clones) = (HashSet::new(), short_or_long(8, 32));
     for _ in 0..clones {
         let mut clone = source.thaw(frozen.copy().await?, home("twin")?).await?;
         let draws = clone.line().await?;

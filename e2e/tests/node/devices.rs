@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tiffin_bare::{CONTAINER, home, install};
+use tiffin_e2e::short_or_long;
 use tiffin_proto::guest::{Command as Exec, Output};
 use tiffin_proto::node::DISK_DIRECTORY;
 use tiffin_vm::{Cgroup, Home, build_template};
 
-use crate::world::{DUAL, SMALL, ask, count, idle, python, python_in};
+use crate::world::{DUAL, SMALL, ask, idle, python, python_in};
 
 #[tokio::test]
 async fn s3_streams_survive_a_pause_end_with_their_vm_and_never_break_a_clones_channel() -> Result<()> {
     let mut sandbox = idle(SMALL).await?;
-    for _ in 0..count(10, 200) {
+    for _ in 0..short_or_long(10, 200) {
         // It ends when its input does, as it does in a clone.
         let mut echo = sandbox.vm.agent().exec(CONTAINER, Exec::Args(vec!["cat".into()]), true).await?;
         let (input, sent): (_, Vec<u8>) = (echo.handle(), (0..300_000u32).map(|byte| (byte % 251) as u8).collect());
@@ -43,7 +44,7 @@ async fn s3_streams_survive_a_pause_end_with_their_vm_and_never_break_a_clones_c
 #[tokio::test]
 async fn s4_timers_and_vector_registers_of_two_vcpus_survive_every_thaw() -> Result<()> {
     let mut sandbox = python(DUAL, include_str!("programs/vector_registers.py")).await?;
-    for generation in 0..count(15, 500) {
+    for generation in 0..short_or_long(15, 500) {
         sandbox = sandbox.fork().await?;
         // The answer takes two sleeps, which only the guest's own timer can end.
         assert_eq!(ask(&mut sandbox).await?, "whole", "generation {generation}");
@@ -64,7 +65,7 @@ async fn s5_acknowledged_writes_are_in_every_clone_and_a_stalled_disk_fails_the_
 
     disk.limit("wiops=150")?;
     let mut newest = Vec::new();
-    for _ in 0..count(6, 100) {
+    for _ in 0..short_or_long(6, 100) {
         newest.push(checked(ask(&mut source.fork().await?).await?)?);
     }
     assert!(newest.first() < newest.last(), "the source made no progress: {newest:?}");

@@ -13,11 +13,6 @@ use tokio::sync::Mutex;
 pub const SMALL: Size = Size { vcpus: 1, memory: 256 << 20 };
 pub const DUAL: Size = Size { vcpus: 2, memory: 256 << 20 };
 
-/// The count for the default run, or for `hack/test --all`.
-pub fn count(short: usize, long: usize) -> usize {
-    if std::env::var_os("TIFFIN_TEST_ALL").is_some() { long } else { short }
-}
-
 pub async fn template(size: Size) -> Result<Template> {
     static BUILT: LazyLock<Mutex<HashMap<Size, Template>>> = LazyLock::new(Mutex::default);
     let mut built = BUILT.lock().await;
