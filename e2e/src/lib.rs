@@ -8,6 +8,7 @@ pub mod node;
 mod pod;
 mod scenario;
 mod spec;
+mod ways;
 
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ pub use crate::namespace::Namespace;
 pub use crate::pod::Pod;
 pub use crate::scenario::{scenario, scenario_alone};
 pub use crate::spec::{BUSYBOX, PYTHON, Spec, container};
+pub use crate::ways::check_each;
 
 /// An emulated node on a busy machine is slow.
 pub const PATIENCE: Duration = Duration::from_secs(300);

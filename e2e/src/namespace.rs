@@ -35,7 +35,13 @@ impl Namespace {
         kubectl(&[&["--namespace", &self.name], args].concat())
     }
 
-    pub(crate) fn command(&self, args: &[&str]) -> Command {
+    /// Creates or updates any object.
+    pub fn apply(&self, object: Value) -> Result<()> {
+        run(&mut self.command(&["apply", "--validate=false", "-f-"]), &object.to_string())?.success().map(drop)
+    }
+
+    /// `kubectl` in this namespace, for a test that drives its streams.
+    pub fn command(&self, args: &[&str]) -> Command {
         let mut command = bounded("kubectl");
         command.args(["--namespace", &self.name]).args(args);
         command

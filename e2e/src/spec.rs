@@ -78,4 +78,18 @@ impl Spec {
     pub fn under_runc(self) -> Self {
         self.with("runtimeClassName", Value::Null)
     }
+
+    pub fn named(mut self, name: &str) -> Self {
+        self.0["metadata"]["name"] = name.into();
+        self
+    }
+
+    /// The same pod under runc, as `NAME-runc`.
+    pub fn control(&self) -> Self {
+        let mut control = self.clone().named(&format!("{}-runc", self.name())).under_runc();
+        if let Some(annotations) = control.0["metadata"]["annotations"].as_object_mut() {
+            annotations.retain(|key, _| !key.starts_with("tiffin.dev/"));
+        }
+        control
+    }
 }

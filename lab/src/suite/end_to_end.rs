@@ -24,7 +24,7 @@ pub fn run(programs: &[TestProgram], selection: &Selection) -> Result<()> {
     let tries = if host::has_nested_kvm() { 1 } else { 2 };
     let (mut deployed, mut total, mut failed, mut retried) = (None, 0, Vec::new(), Vec::new());
     for program in programs {
-        let mut waiting = program.tests(selection.filter.as_deref())?;
+        let mut waiting = program.tests(selection)?;
         total += waiting.len();
         for attempt in 0..tries {
             if waiting.is_empty() {
@@ -35,7 +35,8 @@ pub fn run(programs: &[TestProgram], selection: &Selection) -> Result<()> {
             }
             eprintln!("lab: end-to-end tests: {}{}", program.name, if attempt > 0 { ", second try" } else { "" });
             let lab = living_lab(&mut deployed)?;
-            let passed = passes(lab, command(lab, program, selection)?.arg("--exact").args(&waiting))?;
+            let mut command = command(lab, program, selection)?;
+            let passed = passes(lab, command.args(["--include-ignored", "--exact"]).args(&waiting))?;
             waiting.retain(|test| !passed.contains(test));
         }
         failed.extend(waiting);

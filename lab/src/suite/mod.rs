@@ -34,12 +34,12 @@ pub fn run(selection: &Selection) -> Result<()> {
     let end_to_end = test_programs(&END_TO_END)?;
     let mut selected = 0;
     for program in unit.iter().chain(&end_to_end) {
-        selected += program.tests(filter)?.len();
+        selected += program.tests(selection)?.len();
     }
     ensure!(selected > 0, "no test has {:?} in its name", filter.unwrap_or_default());
 
     for program in &unit {
-        if !program.tests(filter)?.is_empty() {
+        if !program.tests(selection)?.is_empty() {
             eprintln!("lab: unit tests of {}", program.name);
             cmd!(program.path, "--quiet").args(filter).current_dir(&program.package).loudly()?;
         }
@@ -102,8 +102,14 @@ impl TestProgram {
         })
     }
 
-    fn tests(&self, filter: Option<&str>) -> Result<Vec<String>> {
-        let list = cmd!(self.path, "--list").args(filter).read()?;
+    /// The long suites are the tests that are marked `#[ignore]`.
+    fn tests(&self, selection: &Selection) -> Result<Vec<String>> {
+        let long = if selection.all { Vec::new() } else { self.list(selection, &["--ignored"])? };
+        Ok(self.list(selection, &[])?.into_iter().filter(|test| !long.contains(test)).collect())
+    }
+
+    fn list(&self, selection: &Selection, flags: &[&str]) -> Result<Vec<String>> {
+        let list = cmd!(self.path, "--list").args(flags).args(&selection.filter).read()?;
         Ok(list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
     }
 }
