@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
-use netlink_packet_route::link::LinkAttribute;
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteMetric};
 use tiffin_proto::guest::Network;
 
@@ -18,7 +18,7 @@ macro_rules! each {
     };
 }
 
-/// The pod's interface: the one with the default route, or else the first with an address.
+/// The pod's one interface.
 #[derive(Clone)]
 pub struct Interface {
     pub index: u32,
@@ -34,26 +34,31 @@ impl Interface {
         let links = netlink.list(Message::GetLink(Default::default())).context("cannot list interfaces")?;
 
         let addresses = || each!(Message::NewAddress, addresses).filter(|it| it.header.scope == AddressScope::Universe);
-        let routes_by = |index| each!(Message::NewRoute, routes).filter(move |route| device(route) == Some(index));
-        let is_default = |index: &u32| routes_by(*index).any(|route| route.header.destination_prefix_length == 0);
-        let candidates = || addresses().map(|address| address.header.index);
-        let index = candidates().find(is_default).or(candidates().next()).context("no interface has an address")?;
+        let addresses_of = |index| addresses().filter(move |address| address.header.index == index);
+        // Tunnel modules put a device in every namespace, which is down and has no address.
+        let in_use = |link: &&LinkMessage| {
+            let (flags, index) = (link.header.flags, link.header.index);
+            !flags.contains(LinkFlags::Loopback) && (flags.contains(LinkFlags::Up) || addresses_of(index).count() > 0)
+        };
+        let (index, link) = match each!(Message::NewLink, links).filter(in_use).collect::<Vec<_>>().as_slice() {
+            [link] if addresses_of(link.header.index).count() > 0 => (link.header.index, &link.attributes),
+            [] | [_] => bail!("no interface has an address"),
+            links => {
+                let names = links.iter().flat_map(|link| each!(LinkAttribute::IfName, link.attributes).cloned());
+                let names = names.collect::<Vec<_>>().join(", ");
+                bail!("the CNI gave the pod several network interfaces ({names}), and tiffin supports only one")
+            }
+        };
 
-        let link = each!(Message::NewLink, links).find(|link| link.header.index == index);
-        let link = &link.context("the interface has gone")?.attributes;
         let mac = each!(LinkAttribute::Address, link).find_map(|mac| mac.as_slice().try_into().ok());
         let mtu = *each!(LinkAttribute::Mtu, link).next().context("the pod's interface has no MTU")?;
         let network = Network {
             mac: mac.context("the pod's interface is not an Ethernet device")?,
-            mtu: routes_by(index).filter_map(route_mtu).fold(mtu, u32::min),
-            addresses: addresses().filter(|address| address.header.index == index).filter_map(own_address).collect(),
+            mtu: each!(Message::NewRoute, routes).filter_map(route_mtu).fold(mtu, u32::min),
+            addresses: addresses_of(index).filter_map(own_address).collect(),
         };
         Ok(Self { index, mtu, network })
     }
-}
-
-fn device(route: &RouteMessage) -> Option<u32> {
-    each!(RouteAttribute::Oif, route.attributes).copied().next()
 }
 
 fn route_mtu(route: &RouteMessage) -> Option<u32> {

@@ -8,9 +8,11 @@
 //! The guest has the addresses of the CNI's interface, and the interface keeps them too, so the
 //! namespace still answers ARP and can open connections of its own. Packets for the guest are marked
 //! and routed to the tap ahead of local delivery. Both ends of the tap have the interface's MAC and
-//! use no ARP, so a guest holds no gateway or neighbour that a fork would make stale.
+//! use no ARP, so a guest holds no gateway or neighbour that a fork would make stale. The guest has only a
+//! default route, with the least MTU of the CNI's: the namespace's own routes and neighbours do the rest.
 
 mod interface;
+mod loopback;
 mod netlink;
 mod routing;
 mod rules;
@@ -27,7 +29,9 @@ use tiffin_proto::guest::Network;
 use tokio::sync::{Mutex, oneshot};
 
 use crate::interface::Interface;
+pub use crate::loopback::Loopback;
 use crate::netlink::Netlink;
+pub use crate::tap::{NAME as TAP, create as create_tap};
 
 /// What a guest may send, besides replies on connections that were opened from outside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +45,7 @@ pub struct Link {
     namespace: Arc<File>,
     interface: Interface,
     tap: Fd,
+    loopback: Loopback,
     /// `None` while the tap is down.
     policy: Arc<Mutex<Option<Policy>>>,
 }
@@ -48,11 +53,14 @@ pub struct Link {
 impl Link {
     /// Makes a tap in a namespace that the CNI has set up. It carries nothing until [`Link::connect`].
     pub async fn open(netns: &Path) -> Result<Self> {
-        let failed = || format!("cannot make a tap in the network namespace {}", netns.display());
+        let failed = || format!("cannot link a guest to the network namespace {}", netns.display());
         let namespace = Arc::new(File::open(netns).with_context(failed)?);
-        let open = || Ok((Interface::find(&Netlink::open()?)?, tap::create()?));
-        let (interface, tap) = inside(&namespace, open).await.with_context(failed)?;
-        Ok(Self { namespace, interface, tap, policy: Arc::default() })
+        let open = || {
+            let interface = Interface::find(&Netlink::open()?)?;
+            Ok((interface, tap::create()?, loopback::listen().context("cannot listen on the loopback")?))
+        };
+        let (interface, tap, listener) = inside(&namespace, open).await.with_context(failed)?;
+        Ok(Self { namespace, interface, tap, loopback: Loopback::new(listener)?, policy: Arc::default() })
     }
 
     /// Non-blocking, with virtio headers. A write fails with `EIO` until the link is connected.
@@ -64,6 +72,10 @@ impl Link {
         self.interface.network.clone()
     }
 
+    pub fn loopback(&self) -> Loopback {
+        self.loopback.clone()
+    }
+
     /// Puts `policy` in force, and only then lets packets flow. A later call swaps the policy
     /// atomically, for open connections too.
     pub async fn connect(&self, policy: Policy) -> Result<()> {
@@ -71,12 +83,12 @@ impl Link {
         if *current == Some(policy) {
             return Ok(());
         }
-        let interface = self.interface.clone();
+        let (interface, loopback_port) = (self.interface.clone(), self.loopback.port);
         let connect = move || {
             if current.is_some() {
                 rules::replace(policy)?;
             } else {
-                rules::install(&interface, policy)?;
+                rules::install(&interface, loopback_port, policy)?;
                 routing::connect(&interface)?;
             }
             *current = Some(policy);

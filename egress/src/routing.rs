@@ -13,7 +13,7 @@ use crate::interface::Interface;
 use crate::netlink::Netlink;
 use crate::tap::NAME as TAP;
 
-/// The mark of a packet that is for the guest, not for the namespace.
+/// The mark of the guest's packets. With it, the pod's addresses lead to the guest, not to the namespace.
 pub const FOR_GUEST: u32 = 1;
 const GUEST_TABLE: u8 = 100;
 
@@ -41,7 +41,7 @@ fn configure_kernel(ipv6: bool) -> Result<()> {
     set(&format!("ipv4/conf/{TAP}/accept_local"), "1")?;
     set(&format!("ipv4/conf/{TAP}/rp_filter"), "0")?;
     set("ipv4/conf/all/rp_filter", "0")?;
-    // A reset takes the mark of the packet that it refuses, and so finds the guest.
+    // A reset or an ICMP error takes the mark of the packet that it refuses, and so finds the guest.
     set("ipv4/fwmark_reflect", "1")?;
     if ipv6 {
         set("ipv6/conf/all/forwarding", "1")?;

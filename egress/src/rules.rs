@@ -14,7 +14,7 @@ use crate::tap::NAME as TAP;
 const OWN_CONNECTION: u32 = 1;
 const NEIGHBOUR_DISCOVERY: &str = "133-137";
 
-pub fn install(interface: &Interface, policy: Policy) -> Result<()> {
+pub fn install(interface: &Interface, loopback_port: u16, policy: Policy) -> Result<()> {
     let for_each_address = |field: &str, action: &str| -> String {
         let addresses = interface.network.addresses.iter().map(|(address, _)| address);
         addresses.map(|ip| format!("{} {field} {ip} {action}\n", if ip.is_ipv4() { "ip" } else { "ip6" })).collect()
@@ -35,7 +35,9 @@ pub fn install(interface: &Interface, policy: Policy) -> Result<()> {
             chain steer {{
                 type filter hook prerouting priority mangle
                 icmpv6 type {NEIGHBOUR_DISCOVERY} accept
+                iif lo ip daddr 127.0.0.1 meta l4proto tcp ct direction original tproxy ip to 127.0.0.1:{loopback_port}
                 ct mark {OWN_CONNECTION} accept
+                iifname {TAP} meta mark set {FOR_GUEST}
                 {mark_for_guest}
             }}
             chain output {{
@@ -51,6 +53,7 @@ pub fn install(interface: &Interface, policy: Policy) -> Result<()> {
             }}
             chain forward {{
                 type filter hook forward priority filter; policy drop
+                iifname {TAP} oifname {TAP} drop
                 # A stray segment must not pass for a connection that was opened from outside.
                 oifname {TAP} ct state new tcp flags & (syn | ack) != syn drop
                 oifname {TAP} accept
@@ -66,12 +69,10 @@ pub fn replace(policy: Policy) -> Result<()> {
 }
 
 /// The rule for connections that the guest opens. A denied one is reset, so that it fails at once.
-fn outbound(policy: Policy) -> String {
+fn outbound(policy: Policy) -> &'static str {
     match policy {
-        Policy::Deny => {
-            format!("ct direction original meta mark set {FOR_GUEST} reject with tcp reset")
-        }
-        Policy::Unrestricted => "accept".into(),
+        Policy::Deny => "ct direction original reject with tcp reset",
+        Policy::Unrestricted => "accept",
     }
 }
 

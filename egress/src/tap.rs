@@ -14,7 +14,8 @@ nix::ioctl_write_ptr_bad!(set_interface, libc::TUNSETIFF, libc::ifreq);
 nix::ioctl_write_ptr_bad!(set_header_size, libc::TUNSETVNETHDRSZ, libc::c_int);
 nix::ioctl_write_int_bad!(set_offloads, libc::TUNSETOFFLOAD);
 
-/// Sets every option here, because the jailed monitor may only read and write.
+/// Makes it in the calling thread's network namespace. Sets every option here,
+/// because the jailed monitor may only read and write.
 pub fn create() -> Result<Fd> {
     let tap = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
     let tap = tap.context("cannot open /dev/net/tun")?;

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::{CloneFlags, setns, unshare};
-use tiffin_egress::{Link, Policy};
+use tiffin_egress::{Link, Policy, create_tap};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The pod's and the outside's address in each family.
@@ -84,11 +84,10 @@ impl World {
         let network = link.network();
         let near = link.tap().into_inner::<File>().unwrap();
 
-        // A second link is the easy way to a tap with the same options.
-        guest.sh("ip link add seed type veth; ip address add 198.51.100.1/32 dev seed");
-        let far = Link::open(guest.path().as_ref()).await.unwrap().tap().into_inner::<File>().unwrap();
+        let far = guest.run(create_tap).unwrap().into_inner::<File>().unwrap();
         let mac = network.mac.map(|byte| format!("{byte:02x}")).join(":");
-        guest.sh(&format!("ip link del seed; ip link set tiffin0 address {mac} mtu {} arp off up", network.mtu));
+        guest.sh(&format!("ip link set tiffin0 address {mac} mtu {} arp off up", network.mtu));
+        guest.sh("echo 1 > /proc/sys/net/ipv4/conf/tiffin0/accept_local");
         for (address, prefix) in network.addresses {
             guest.sh(&format!("ip address add {address}/{prefix} dev tiffin0"));
         }
@@ -193,4 +192,64 @@ async fn e4_a_revoked_grant_resets_outbound_connections_only() {
         far_end.set_nonblocking(true).unwrap();
         assert_eq!(far_end.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
     }
+}
+
+#[tokio::test]
+async fn n1_the_guest_hears_when_the_cni_gave_no_route() {
+    let World { pod, guest, link, outside: _outside } = World::new().await;
+    pod.sh("ip route del default; ip -6 route del default");
+    guest.sh("ip route add default dev tiffin0; ip -6 route add default dev tiffin0");
+    link.connect(Policy::Unrestricted).await.unwrap();
+    for far in ["203.0.113.1:80", "[2001:db8:ff::1]:80"] {
+        let error = guest.run(|| TcpStream::connect_timeout(&far.parse().unwrap(), PATIENCE)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::NetworkUnreachable, "{far}");
+    }
+}
+
+#[tokio::test]
+async fn n1_a_second_interface_is_refused_by_name() {
+    let pod = Namespace::new();
+    pod.sh("ip link add eth0 up type veth peer net1; ip address add 192.0.2.2/24 dev eth0");
+    Link::open(pod.path().as_ref()).await.expect("a device that is not in use does not count");
+    pod.sh("ip link set net1 up");
+    let error = format!("{:#}", Link::open(pod.path().as_ref()).await.err().unwrap());
+    assert!(error.contains("several network interfaces (net1, eth0)"), "{error}");
+}
+
+#[tokio::test]
+async fn p7_any_port_of_the_loopback_is_caught() {
+    let World { pod, link, outside: _outside, guest: _guest } = World::new().await;
+    link.connect(Policy::Deny).await.unwrap();
+    for port in [1, 8080, 65535] {
+        let client = pod.run(|| TcpStream::connect(("127.0.0.1", port))).unwrap();
+        let (server, dialled) = link.loopback().accept().await.unwrap();
+        assert_eq!(dialled, port);
+        let server = server.into_std().unwrap();
+        server.set_nonblocking(false).unwrap();
+        transfer(&client, &server);
+        transfer(&server, &client);
+    }
+}
+
+#[tokio::test]
+async fn p7_only_the_namespace_reaches_the_loopback() {
+    let World { outside, pod, guest, link } = World::new().await;
+    // Each stack is set to carry 127.0.0.1 over its links, as a node's can be.
+    let allow = "echo 1 > /proc/sys/net/ipv4/conf/all/route_localnet";
+    pod.sh(allow);
+    outside.sh(&format!("{allow}; ip route add 127.0.0.1 via 192.0.2.2"));
+    guest.sh(&format!("{allow}; ip route add 127.0.0.1 dev tiffin0"));
+    link.connect(Policy::Unrestricted).await.unwrap();
+    let listener = pod.sh("ss --no-header --listening --tcp --numeric");
+    let port: u16 = listener.split_whitespace().nth(3).unwrap().rsplit(':').next().unwrap().parse().unwrap();
+    let dial = |from: &Namespace, port| {
+        let connect = || TcpStream::connect_timeout(&([127, 0, 0, 1], port).into(), Duration::from_millis(300));
+        from.run(connect).map_err(|error| error.kind())
+    };
+    for port in [port, 80] {
+        assert_eq!(dial(&outside, port).unwrap_err(), ErrorKind::ConnectionRefused);
+        assert_eq!(dial(&guest, port).unwrap_err(), ErrorKind::TimedOut);
+    }
+    let _control = dial(&pod, 81).unwrap();
+    assert_eq!(link.loopback().accept().await.unwrap().1, 81, "nothing came before it");
 }

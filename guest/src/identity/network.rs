@@ -31,6 +31,8 @@ impl Interface {
             for (name, value) in [("addr_gen_mode", "1"), ("accept_ra", "0"), ("accept_dad", "0")] {
                 set_sysctl(&format!("net.ipv6.conf.eth0.{name}"), value)?;
             }
+            // The host's ICMP errors, such as "no route", come from the pod's own address.
+            set_sysctl("net.ipv4.conf.eth0.accept_local", "1")?;
             routing.request(link(index, libc::IFF_UP | libc::IFF_NOARP))?;
         }
         Ok(Self { routing, sockets: Sockets::open()?, index, current: None })
