@@ -13,7 +13,7 @@ spec:
         resources: [pods]
   matchConditions:
     - name: another-runtime
-      expression: object.spec.?runtimeClassName.orValue('') != 'tiffin'
+      expression: "!object.spec.?runtimeClassName.orValue('').matches('^tiffin(-.*)?$')"
   variables:
     # Keys that a pod already has are let through, so that older pods can still be updated.
     - name: added

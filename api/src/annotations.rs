@@ -5,6 +5,8 @@ use crate::Key;
 const MAX_NAME: usize = 253;
 /// How many characters of a refused value an error repeats.
 const MAX_QUOTED: usize = 100;
+const NOT_A_POD: &str = "must be the bare name of a pod in the same namespace";
+const NOT_VOLUMES: &str = "must be names from the pod's spec.volumes, with commas between them";
 
 #[derive(Debug, thiserror::Error)]
 #[error("annotation {key:?} with value {value:?} {problem}")]
@@ -21,6 +23,8 @@ pub struct Annotations {
     pub forkable: bool,
     /// `None` leaves the choice to the Namespace.
     pub capabilities: Option<Capabilities>,
+    /// The names of writable volumes that a clone may share with its source.
+    pub share_volumes: Vec<String>,
 }
 
 /// What a pod may reach. The default is nothing.
@@ -31,13 +35,16 @@ pub struct Capabilities {
 
 impl Annotations {
     pub fn of_pod<'a>(name: &str, all: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Self, Error> {
-        let mut parsed = Self { fork_from: None, forkable: true, capabilities: None };
+        let mut parsed = Self { fork_from: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
         parse_each(all, |key, value| {
             match key {
                 Key::ForkFrom if value == name => return Err("names the pod itself".into()),
-                Key::ForkFrom => parsed.fork_from = Some(pod_name(value)?),
+                Key::ForkFrom => parsed.fork_from = Some(plain_name(value).ok_or(NOT_A_POD)?),
                 Key::Forkable => parsed.forkable = value.parse().map_err(|_| r#"must be "true" or "false""#)?,
                 Key::Capabilities => parsed.capabilities = Some(Capabilities::parse(value)?),
+                Key::ShareVolumes => {
+                    parsed.share_volumes = items(value).map(plain_name).collect::<Option<_>>().ok_or(NOT_VOLUMES)?
+                }
             }
             Ok(())
         })?;
@@ -57,7 +64,7 @@ impl Capabilities {
 
     fn parse(list: &str) -> Result<Self, String> {
         let mut parsed = Self::default();
-        for name in list.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+        for name in items(list) {
             match name {
                 "unrestricted" => parsed.unrestricted = true,
                 _ => {
@@ -89,14 +96,18 @@ fn parse_each<'a>(
     Ok(())
 }
 
-/// A DNS subdomain, as the API server demands of a pod's name.
-fn pod_name(text: &str) -> Result<String, &'static str> {
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+/// A DNS subdomain, as the API server demands of a name.
+fn plain_name(text: &str) -> Option<String> {
     let is_label = |label: &str| {
         let inner = label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         inner && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
     };
     let valid = text.len() <= MAX_NAME && text.split('.').all(is_label);
-    valid.then(|| text.into()).ok_or("must be the bare name of a pod in the same namespace")
+    valid.then(|| text.into())
 }
 
 #[cfg(test)]
@@ -109,12 +120,14 @@ mod tests {
 
     #[test]
     fn the_defaults_are_a_forkable_pod_with_no_source() {
-        assert_eq!(parse("note", "x"), Ok(Annotations { fork_from: None, forkable: true, capabilities: None }));
+        let defaults = Annotations { fork_from: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
+        assert_eq!(parse("note", "x"), Ok(defaults));
     }
 
     #[test]
     fn values_work_as_people_type_them() {
         assert_eq!(parse(Key::ForkFrom, " Source-1.a\r\n").unwrap().fork_from.unwrap(), "source-1.a");
+        assert_eq!(parse(Key::ShareVolumes, " Data, cache-1 ,\r\n").unwrap().share_volumes, ["data", "cache-1"]);
         assert!(!parse(Key::Forkable, "False\n").unwrap().forkable);
         assert!(parse(Key::Capabilities, " Unrestricted ,\r\n").unwrap().capabilities.unwrap().unrestricted);
         assert_eq!(parse(Key::Capabilities, " ").unwrap().capabilities, Some(Capabilities::default()));

@@ -9,16 +9,18 @@ pub enum Key {
     ForkFrom,
     Forkable,
     Capabilities,
+    ShareVolumes,
 }
 
 impl Key {
-    pub const ALL: [Self; 3] = [Self::ForkFrom, Self::Forkable, Self::Capabilities];
+    pub const ALL: [Self; 4] = [Self::ForkFrom, Self::Forkable, Self::Capabilities, Self::ShareVolumes];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::ForkFrom => "tiffin.dev/fork-from",
             Self::Forkable => "tiffin.dev/forkable",
             Self::Capabilities => "tiffin.dev/capabilities",
+            Self::ShareVolumes => "tiffin.dev/share-volumes",
         }
     }
 

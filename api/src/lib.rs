@@ -6,5 +6,7 @@ mod key;
 pub use annotations::{Annotations, Capabilities, Error};
 pub use key::Key;
 
-/// The name of the RuntimeClass.
-pub const RUNTIME_CLASS: &str = "tiffin";
+/// A cluster may have further classes, such as `tiffin-large`, for another overhead or another network.
+pub fn is_runtime_class(name: &str) -> bool {
+    name == "tiffin" || name.starts_with("tiffin-")
+}

@@ -10,6 +10,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tiffin_proto::guest::{Answer, Frame, MAX_CHUNK, Request, VERSION};
 
 use crate::host::Host;
+use crate::hotplug;
 use crate::identity::{self, Machine};
 use crate::pod::Pod;
 
@@ -137,6 +138,9 @@ impl Agent {
             Request::SetSysctls(sysctls) => {
                 sysctls.iter().try_for_each(|(name, value)| identity::set_sysctl(name, value))?
             }
+            Request::LimitProcesses(limit) => pod.limit_processes(limit)?,
+            Request::Grow { memory, vcpus } => hotplug::grow(memory, vcpus)?,
+            Request::AddVolume(place) => return pod.storage.add_volume(place).map(Some),
             Request::Create { container, layers } => pod.create(*container, &layers)?,
             Request::Adopt(container) => pod.adopt(*container)?,
             Request::Start { container, stdin } => {
@@ -145,6 +149,7 @@ impl Agent {
             Request::Exec { container, command, stdin } => {
                 return pod.exec(id, &container, command, stdin).map(|()| None);
             }
+            Request::Connect { port } => return pod.processes.connect(id, port).map(|()| None),
             Request::Kill { container, signal, all } => pod.container(&container)?.kill(signal, all)?,
             Request::Delete { container } => pod.delete(&container)?,
             Request::SetResources { container, resources } => pod.container(&container)?.cgroup.limit(&resources)?,

@@ -10,8 +10,6 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::chroot;
 
-/// Where the writable disk is mounted.
-pub const DISK: &str = "/disk";
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
 pub fn prepare() -> Result<()> {
@@ -24,7 +22,6 @@ pub fn prepare() -> Result<()> {
     mount("proc", "/proc", "proc", MsFlags::empty(), "")?;
     mount("sysfs", "/sys", "sysfs", MsFlags::empty(), "")?;
     mount("cgroup", "/sys/fs/cgroup", "cgroup2", MsFlags::empty(), "favordynmods")?;
-    mount("/dev/vda", DISK, "ext4", MsFlags::MS_NOATIME, "discard,noinit_itable,no_prefetch_block_bitmaps")?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, MAX_OPEN_FILES, MAX_OPEN_FILES)?)
 }
 

@@ -5,10 +5,12 @@ mod enter;
 mod image;
 mod mirror;
 mod mounts;
+mod seed;
 mod volumes;
 
 use std::os::fd::AsFd;
 use std::path::{Component, Path};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sched::{CloneFlags, setns};
@@ -22,6 +24,7 @@ use self::volumes::Volumes;
 use crate::cgroup::Cgroup;
 use crate::process::spawn::{Child, Place};
 use crate::process::{self, Process};
+use crate::storage::{Disk, Storage};
 use crate::thrashing::Watch;
 
 /// Dropping it removes its files and its cgroup.
@@ -49,22 +52,31 @@ pub struct Berth {
 }
 
 impl Berth {
-    pub fn new(number: u64, pod: &Cgroup) -> Result<Self> {
-        Ok(Self { cgroup: pod.child(&number.to_string())?, rootfs: Rootfs::new(number)? })
+    pub fn new(number: u64, pod: &Cgroup, disk: Rc<Disk>) -> Result<Self> {
+        Ok(Self { cgroup: pod.child(&number.to_string())?, rootfs: Rootfs::new(number, disk)? })
     }
 }
 
 impl Container {
     /// `lower` is the image, as overlayfs takes it.
-    pub fn create(definition: guest::Container, berth: Berth, lower: &str, devices: &DeviceFilter) -> Result<Self> {
-        let guest::Container { name, spec, mounts, pid_namespace } = definition;
+    pub fn create(
+        definition: guest::Container,
+        berth: Berth,
+        lower: &str,
+        devices: &DeviceFilter,
+        storage: &mut Storage,
+    ) -> Result<Self> {
+        let guest::Container { name, spec, mounts, pid_namespace, disk: _ } = definition;
         let Berth { mut cgroup, rootfs } = berth;
         check_name(&name)?;
         let resources = resources(&spec);
         cgroup.limit(&resources)?;
-        devices.apply(&cgroup, &resources)?;
+        if !devices::is_privileged(&spec) {
+            devices.apply(&cgroup, &resources)?;
+        }
         rootfs.mount(lower)?;
-        let volumes = Volumes::create(&name, &mounts)?;
+        let mut volumes = Volumes::new(&name)?;
+        volumes.replace(&mounts, &rootfs, storage, None)?;
         Ok(Self {
             name,
             spec,
@@ -77,9 +89,9 @@ impl Container {
         })
     }
 
-    pub fn adopt(&mut self, definition: guest::Container) -> Result<()> {
+    pub fn adopt(&mut self, definition: guest::Container, storage: &mut Storage) -> Result<()> {
         let init = if let State::Running(init) = &self.state { Some(init) } else { None };
-        self.volumes.replace(&definition.mounts, init)?;
+        self.volumes.replace(&definition.mounts, &self.rootfs, storage, init)?;
         self.cgroup.replace_limits(&resources(&definition.spec))?;
         self.spec = definition.spec;
         Ok(())

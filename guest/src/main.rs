@@ -8,9 +8,11 @@ mod boot;
 mod cgroup;
 mod container;
 mod host;
+mod hotplug;
 mod identity;
 mod pod;
 mod process;
+mod storage;
 mod text;
 mod thrashing;
 

@@ -10,6 +10,7 @@ use crate::container::{Berth, Container, DeviceFilter, Image, State};
 use crate::host::Host;
 use crate::process::spawn::{self, Child};
 use crate::process::{Processes, reap};
+use crate::storage::Storage;
 use crate::thrashing::Alarm;
 
 pub struct Pod {
@@ -18,6 +19,8 @@ pub struct Pod {
     _primer: Cgroup,
     image: Image,
     devices: DeviceFilter,
+    pub storage: Storage,
+    /// On the disk in slot 0.
     spare: Option<Berth>,
     last_berth: u64,
     containers: BTreeMap<String, Container>,
@@ -35,8 +38,10 @@ impl Pod {
         let (mut primer, mut resources) = (Cgroup::create("primer")?, oci::LinuxResources::default());
         primer.limit(resources.set_unified(Some([("cpu.max".into(), "100000".into())].into())))?;
         devices.apply(&primer, &resources)?;
+        let mut storage = Storage::default();
         Ok(Self {
-            spare: Some(Berth::new(0, &cgroup)?),
+            spare: Some(Berth::new(0, &cgroup, storage.disk(0)?)?),
+            storage,
             last_berth: 0,
             memory_alarm: Alarm::new(&cgroup)?,
             cgroup,
@@ -55,11 +60,17 @@ impl Pod {
 
     pub fn stop(&mut self) -> Result<()> {
         self.cgroup.set_frozen(true)?;
-        self.cgroup.wait_for("frozen 1").context("cannot stop the containers")
+        self.cgroup.wait_for("frozen 1").context("cannot stop the containers")?;
+        self.storage.flush()
     }
 
     pub fn resume(&mut self) -> Result<()> {
         self.cgroup.set_frozen(false)
+    }
+
+    pub fn limit_processes(&mut self, limit: Option<u64>) -> Result<()> {
+        let limit = limit.map_or("max".into(), |limit| limit.to_string());
+        self.cgroup.limit(oci::LinuxResources::default().set_unified(Some([("pids.max".into(), limit)].into())))
     }
 
     /// Moves the stop from the pod to each container, so that they can be released one by one.
@@ -69,7 +80,7 @@ impl Pod {
     }
 
     pub fn container(&mut self, name: &str) -> Result<&mut Container> {
-        self.containers.get_mut(name).with_context(|| format!("the guest has no container {name:?}"))
+        find(&mut self.containers, name)
     }
 
     pub fn create(&mut self, definition: guest::Container, layers: &[Layer]) -> Result<()> {
@@ -77,29 +88,29 @@ impl Pod {
         ensure!(!self.containers.contains_key(&name), "the guest already has a container {name:?}");
         let lower = self.image.mount(layers)?;
         let container = self
-            .take_berth()
-            .and_then(|berth| Container::create(definition, berth, &lower, &self.devices))
+            .take_berth(definition.disk)
+            .and_then(|berth| Container::create(definition, berth, &lower, &self.devices, &mut self.storage))
             .with_context(|| format!("cannot create container {name:?}"))?;
         self.containers.insert(name, container);
         Ok(())
     }
 
-    fn take_berth(&mut self) -> Result<Berth> {
-        if let Some(spare) = self.spare.take() {
+    fn take_berth(&mut self, disk: u32) -> Result<Berth> {
+        if let Some(spare) = self.spare.take().filter(|_| disk == 0) {
             return Ok(spare);
         }
         self.last_berth += 1;
-        Berth::new(self.last_berth, &self.cgroup)
+        Berth::new(self.last_berth, &self.cgroup, self.storage.disk(disk)?)
     }
 
     pub fn adopt(&mut self, definition: guest::Container) -> Result<()> {
         let name = definition.name.clone();
-        self.container(&name)?.adopt(definition).with_context(|| format!("cannot adopt container {name:?}"))
+        let container = find(&mut self.containers, &name)?;
+        container.adopt(definition, &mut self.storage).with_context(|| format!("cannot adopt container {name:?}"))
     }
 
     pub fn start(&mut self, id: u64, name: &str, stdin: bool, buffer: &mut [u8], host: &mut Host) -> Result<()> {
-        let container =
-            self.containers.get_mut(name).with_context(|| format!("the guest has no container {name:?}"))?;
+        let container = find(&mut self.containers, name)?;
         match &container.state {
             State::Created => return self.start_new(id, name, stdin, host),
             State::Running(init) => self.processes.attach(init.pid, id, stdin, buffer)?,
@@ -173,4 +184,8 @@ impl Pod {
             }
         }
     }
+}
+
+fn find<'a>(containers: &'a mut BTreeMap<String, Container>, name: &str) -> Result<&'a mut Container> {
+    containers.get_mut(name).with_context(|| format!("the guest has no container {name:?}"))
 }

@@ -8,10 +8,10 @@ use kube::ResourceExt;
 use sha2::{Digest, Sha256};
 use tiffin_api::{Annotations, Key};
 use tiffin_proto::monitor::Size;
-use tiffin_proto::node::{self, Admission, Declared, Origin, PodRef};
+use tiffin_proto::node::{self, Admission, Declared, Origin, PodRef, VolumeUse};
 
 use crate::size::{Demand, is_sidecar};
-use crate::{Node, rights, source};
+use crate::{Node, refusals, rights, source};
 
 /// The kubelet sets this on each of its pods, to `api` unless the pod is static.
 const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
@@ -33,12 +33,28 @@ pub async fn admit(node: &Node, asked: &node::Pod) -> Result<Admission> {
     Ok(admission)
 }
 
+/// The spec is read afresh, since the kubelet may have seen a resize before this daemon's watch.
+pub async fn resize(node: &Node, id: &PodRef, outside_the_api: Demand) -> Result<Size> {
+    let pod = match node.cluster.cached(id) {
+        Some(_) => node.cluster.fetch_by_name(&id.namespace, &id.name).await?,
+        None => None,
+    };
+    let demand = pod.as_ref().and_then(|pod| pod.spec.as_ref()).map_or(Ok(outside_the_api), Demand::of_pod)?;
+    let size = demand.size(node.capacity);
+    node.ledger.resize(&id.uid, size).map(|()| size)
+}
+
 async fn from_api(node: &Node, id: &PodRef, pod: &Pod) -> Result<(Admission, Option<Size>)> {
     let spec = pod.spec.as_ref().context("the pod has no spec")?;
     let annotations = Annotations::of_pod(&id.name, pod.annotations())?;
     if let Some(key) = Key::ALL.iter().find(|key| pod.labels().contains_key(key.as_str())) {
         bail!("{key} is among the pod's labels, but it must be an annotation");
     }
+    let has_volume = |name: &&String| spec.volumes.iter().flatten().any(|volume| volume.name == **name);
+    if let Some(name) = annotations.share_volumes.iter().find(|name| !has_volume(name)) {
+        bail!("{} names {name:?}, which is not among the pod's volumes", Key::ShareVolumes);
+    }
+    refusals::check(spec)?;
     let rights = rights::granted(&node.cluster, &id.namespace, &annotations).await?;
     let demand = Demand::of_pod(spec)?;
     let (origin, size) = match annotations.fork_from {
@@ -46,15 +62,24 @@ async fn from_api(node: &Node, id: &PodRef, pod: &Pod) -> Result<(Admission, Opt
             refuse_second_fork(node, id, &name)?;
             let source = source::find(node, id, &name).await?;
             let size = source.uid().and_then(|uid| node.ledger.size(&uid));
-            if let Some(size) = size {
-                demand.check_holds(size).with_context(|| format!("cannot fork pod {name:?}"))?;
-            }
+            let fits = size.map_or(Ok(()), |size| demand.check_holds(size));
+            fits.and_then(|()| source.spec.iter().try_for_each(|source| refusals::check_clone(source, spec)))
+                .with_context(|| format!("cannot fork pod {name:?}"))?;
+            let size = size.map(|size| Size { memory: size.memory.max(demand.least(node.capacity).memory), ..size });
             (Origin::Fork { name, uid: source.uid() }, size)
         }
         None => from_template(node, demand).await?,
     };
-    let containers = Some(declared(spec));
-    Ok((Admission { origin, unrestricted: rights.unrestricted, forkable: annotations.forkable, containers }, size))
+    let admission = Admission {
+        origin,
+        size: demand.least(node.capacity),
+        unrestricted: rights.unrestricted,
+        forkable: annotations.forkable,
+        share_volumes: annotations.share_volumes,
+        volumes: volume_uses(spec),
+        containers: Some(declared(spec)),
+    };
+    Ok((admission, size))
 }
 
 async fn from_containerd(
@@ -62,16 +87,18 @@ async fn from_containerd(
     id: &PodRef,
     all: &BTreeMap<String, String>,
 ) -> Result<(Admission, Option<Size>)> {
-    let Annotations { fork_from, forkable, capabilities } = Annotations::of_pod(&id.name, all)?;
+    let Annotations { fork_from, forkable, capabilities, share_volumes } = Annotations::of_pod(&id.name, all)?;
+    let demand = Demand::of_sandbox(all)?;
     let (origin, size) = match fork_from {
         Some(name) => {
             refuse_second_fork(node, id, &name)?;
             (Origin::Fork { name, uid: None }, None)
         }
-        None => from_template(node, Demand::of_sandbox(all)?).await?,
+        None => from_template(node, demand).await?,
     };
     let unrestricted = capabilities.unwrap_or_default().unrestricted;
-    Ok((Admission { origin, unrestricted, forkable, containers: None }, size))
+    let (least, volumes) = (demand.least(node.capacity), Vec::new());
+    Ok((Admission { origin, size: least, unrestricted, forkable, share_volumes, volumes, containers: None }, size))
 }
 
 async fn from_template(node: &Node, demand: Demand) -> Result<(Origin, Option<Size>)> {
@@ -99,6 +126,19 @@ fn declared(spec: &PodSpec) -> Vec<Declared> {
     };
     let init = spec.init_containers.iter().flatten().map(|container| declare(container, !is_sidecar(container)));
     init.chain(spec.containers.iter().map(|container| declare(container, false))).collect()
+}
+
+fn volume_uses(spec: &PodSpec) -> Vec<VolumeUse> {
+    let uses = spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|container| {
+        let mounts = container.volume_mounts.iter().flatten().map(|mount| (&mount.mount_path, &mount.name));
+        let devices = container.volume_devices.iter().flatten().map(|device| (&device.device_path, &device.name));
+        mounts.chain(devices).map(|(path, volume)| VolumeUse {
+            container: container.name.clone(),
+            path: std::path::Path::new("/").join(path),
+            volume: volume.clone(),
+        })
+    });
+    uses.collect()
 }
 
 #[cfg(test)]

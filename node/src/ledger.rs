@@ -1,7 +1,7 @@
 //! What the node remembers of each of the kubelet's pods, across its own restarts.
 //!
-//! A pod has one file, named by its uid in hex. It holds the size of the pod's VM, which for a clone
-//! follows from no spec, and whether that VM has run.
+//! A pod has one file, named by its uid in hex. It holds the size that the pod may use, which for a clone
+//! follows from no spec, and whether its VM has run.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -37,6 +37,10 @@ impl Ledger {
         // The pod does not wait for the disk.
         tokio::task::spawn_blocking(move || file.sync_all());
         Ok(())
+    }
+
+    pub fn resize(&self, uid: &str, size: Size) -> Result<()> {
+        self.read(uid).map_or(Ok(()), |record| self.write(uid, Record { size: Some(size), ..record }).map(drop))
     }
 
     pub fn has_started(&self, uid: &str) -> bool {

@@ -10,6 +10,7 @@ use serde::Serialize;
 use tiffin_proto::channel::{Channel, Listener};
 use tiffin_proto::node::Request;
 
+use crate::size::Demand;
 use crate::{Node, admission, rights};
 
 pub async fn serve(listener: Listener, node: &Arc<Node>) {
@@ -32,6 +33,9 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
     loop {
         match shim.receive().await {
             Ok(Request::Admit(pod)) => reply(shim, admission::admit(node, &pod).await).await,
+            Ok(Request::Resize { pod, millicpus, memory }) => {
+                reply(shim, admission::resize(node, &pod, Demand::of_limits(millicpus, memory)).await).await
+            }
             Ok(Request::Started { pod }) => reply(shim, node.ledger.mark_started(&pod.uid)).await,
             Ok(Request::Layers(paths)) => {
                 reply(shim, try_join_all(paths.iter().map(|path| node.layers.get(path))).await).await

@@ -12,11 +12,10 @@ const MIN_RAM: u64 = 192 * MIB;
 const DEFAULT_RAM: u64 = 2048 * MIB;
 /// For the guest's kernel and agent. Its tables also take a share of all RAM.
 const GUEST_RAM: u64 = 64 * MIB;
-const MAX_VCPUS: usize = 32;
 
 /// The largest VM that makes sense on this machine.
 pub fn capacity() -> Result<Size> {
-    let vcpus = std::thread::available_parallelism()?.get().min(MAX_VCPUS) as u8;
+    let vcpus = std::thread::available_parallelism()?.get().min(tiffin_vm::MAX_VCPUS.into()) as u8;
     Ok(Size { vcpus, memory: nix::sys::sysinfo::sysinfo()?.ram_total() })
 }
 
@@ -51,12 +50,21 @@ impl Demand {
             Ok(value.with_context(|| format!("{key} is not a number"))?.max(0) as u64)
         };
         let cpu = number("cpu-quota")?.saturating_mul(1000).checked_div(number("cpu-period")?).unwrap_or(0);
-        Ok(Self { cpu: Amount::limit(cpu), memory: Amount::limit(number("memory")?) })
+        Ok(Self::of_limits(cpu, number("memory")?))
+    }
+
+    pub fn of_limits(millicpus: u64, memory: u64) -> Self {
+        Self { cpu: Amount::limit(millicpus), memory: Amount::limit(memory) }
     }
 
     pub fn size(self, capacity: Size) -> Size {
         let vcpus = self.cpu.declared.div_ceil(1000).clamp(1, capacity.vcpus.into()) as u8;
         Size { vcpus, memory: size_class(self.ram().min(capacity.memory)) }
+    }
+
+    /// What the pod has asked for, without the default for containers that have no limit. A clone grows to this.
+    pub fn least(self, capacity: Size) -> Size {
+        Self { memory: Amount { bounded: true, ..self.memory }, ..self }.size(capacity)
     }
 
     /// A clone has its source's RAM, which its own limit has to allow.
@@ -132,7 +140,7 @@ fn size_class(bytes: u64) -> u64 {
 }
 
 /// A Kubernetes quantity, times `scale`.
-fn quantity(text: &str, scale: f64) -> Result<u64> {
+pub fn quantity(text: &str, scale: f64) -> Result<u64> {
     let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..).map(|(unit, n)| (unit, 1024f64.powi(n)));
     let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].into_iter().zip(-3..);
     binary

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tiffin_api::{Annotations, Key, RUNTIME_CLASS};
+use tiffin_api::{Annotations, Key, is_runtime_class};
 use tiffin_proto::node::PodRef;
 
 use crate::Node;
@@ -26,7 +26,7 @@ pub async fn find(node: &Node, clone: &PodRef, name: &str) -> Result<Arc<Pod>> {
 
 fn check(source: &Pod, this_node: &str) -> Result<()> {
     let spec = source.spec.as_ref().context("it has no spec")?;
-    ensure!(spec.runtime_class_name.as_deref() == Some(RUNTIME_CLASS), "it is not a tiffin pod");
+    ensure!(spec.runtime_class_name.as_deref().is_some_and(is_runtime_class), "it is not a tiffin pod");
     ensure!(source.metadata.deletion_timestamp.is_none(), "it is being deleted");
     let annotations = Annotations::of_pod(&source.name_any(), source.annotations())?;
     ensure!(annotations.forkable, "it is annotated {}: \"false\"", Key::Forkable);

@@ -13,6 +13,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -21,6 +22,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub const VSOCK_PORT: u32 = 1024;
+/// The name by which the guest mounts the host's file server.
+pub const SHARES_TAG: &str = "shares";
 /// Agents live on in frozen states, so this changes only if a host can no longer drive an older one.
 pub const VERSION: u32 = 1;
 
@@ -59,6 +62,15 @@ pub enum Request {
     },
     SetClock(SystemTime),
     SetSysctls(BTreeMap<String, String>),
+    /// For all containers together. `None` lifts the limit.
+    LimitProcesses(Option<u64>),
+    /// Brings these addresses of RAM online, and the first so many vCPUs.
+    Grow {
+        memory: Range<u64>,
+        vcpus: u8,
+    },
+    /// Makes a block device of a slot of the volume device, and forgets what it has cached. Answered by `Device`.
+    AddVolume(Layer),
     /// Prepares files and a cgroup, and runs nothing. The top layer comes first.
     Create {
         container: Box<Container>,
@@ -75,6 +87,11 @@ pub enum Request {
         container: String,
         command: Command,
         stdin: bool,
+    },
+    /// Opens a TCP connection on the guest's loopback. The id then names it as it would a process.
+    /// An empty `Stdout` says that the server has stopped sending, and `Exit` that both sides have.
+    Connect {
+        port: u16,
     },
     /// Signals the container's first process, or all.
     Kill {
@@ -137,6 +154,7 @@ pub enum Event {
 pub enum Answer {
     Nothing,
     Version(u32),
+    Device { major: u32, minor: u32 },
     Files(BTreeMap<String, String>),
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
 }
@@ -174,7 +192,7 @@ pub struct Network {
     pub addresses: Vec<(IpAddr, u8)>,
 }
 
-/// Where an EROFS file lies on the image device, in bytes.
+/// Where an EROFS file lies on the image device, or a volume on the volume device, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
     pub slot: u8,
@@ -191,6 +209,8 @@ pub struct Container {
     pub spec: oci::Spec,
     pub mounts: Vec<Mount>,
     pub pid_namespace: PidNamespace,
+    /// The slot of the disk for its writable layer. A blank guest has mounted slot 0.
+    pub disk: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -221,6 +241,10 @@ pub enum Source {
     /// This container's own copy, in guest memory, of a file or a directory of the host.
     Mirror(Node),
     Scratch(Scratch),
+    /// The entry of this name in the host's file server.
+    Share(String),
+    /// A directory on the container's disk that starts as a copy of the image's.
+    ImageVolume,
 }
 
 /// A directory that the pod's containers share by name. It is made, empty, when first mounted.
@@ -235,7 +259,7 @@ pub struct Scratch {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Medium {
-    Disk,
+    Disk { slot: u32 },
     Memory { bytes: Option<u64> },
 }
 

@@ -8,7 +8,7 @@ use crate::Fd;
 use crate::monitor::{Saved, Size};
 
 pub const SOCKET: &str = "/run/tiffin/node.sock";
-/// Where the writable disks' layers are made. They have no names, so they go with their last user.
+/// For disk layers that are in no pod's directory. They have no names, so they go with their last user.
 pub const DISK_DIRECTORY: &str = "/var/lib/tiffin/disks";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -17,6 +17,8 @@ pub enum Request {
     Admit(Pod),
     /// Records that a pod's VM runs, so that it does not fork its source a second time. Gives `()`.
     Started { pod: PodRef },
+    /// Gives the [`Size`] that a pod needs now. These limits of one container stand in for a pod outside the API.
+    Resize { pod: PodRef, millicpus: u64, memory: u64 },
     /// Gives a `Vec<Layer>` for these directories of the overlayfs snapshotter, in their order.
     Layers(Vec<PathBuf>),
     /// Puts a warning event on a pod. Gives `()`.
@@ -49,9 +51,14 @@ pub struct Pod {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Admission {
     pub origin: Origin,
+    /// What the pod has asked for. A clone of a smaller source grows to it.
+    pub size: Size,
     /// The pod may reach whatever a runc pod could.
     pub unrestricted: bool,
     pub forkable: bool,
+    /// The volumes that it may share with its source.
+    pub share_volumes: Vec<String>,
+    pub volumes: Vec<VolumeUse>,
     /// Absent for a pod that was made through the CRI alone.
     pub containers: Option<Vec<Declared>>,
 }
@@ -72,6 +79,16 @@ pub struct Template {
     pub size: Size,
     pub saved: Saved,
     pub disk: Fd,
+    /// The base of further disks.
+    pub blank_disk: Fd,
+}
+
+/// Where a container has a volume of its pod's spec, as a mount or a device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeUse {
+    pub container: String,
+    pub path: PathBuf,
+    pub volume: String,
 }
 
 /// A container as its pod's spec declares it.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Fd;
 use crate::monitor::Parcel;
 use crate::node::Declared;
 
@@ -18,6 +19,8 @@ pub enum Request {
         uid: Option<String>,
         /// The clone's containers, which have to match the source's.
         containers: Option<Vec<Declared>>,
+        /// The writable volumes that the clone has agreed to share.
+        share_volumes: Vec<String>,
     },
 }
 
@@ -25,6 +28,8 @@ pub enum Request {
 pub struct Forked {
     pub parcel: Parcel,
     pub inheritance: Inheritance,
+    /// The state of the file server, if the source has one.
+    pub files: Option<Fd>,
 }
 
 /// The containers in a frozen state.

@@ -64,6 +64,18 @@ fn has_cpuset(list: &Path) -> bool {
     fs::read_to_string(list).is_ok_and(|controllers| controllers.contains("cpuset"))
 }
 
+/// The leaf's parent, if that is this pod's alone.
+pub fn of_pod<'a>(leaf: &'a Path, pod_uid: &str) -> Option<&'a Path> {
+    let name = leaf.parent()?.file_name()?.to_string_lossy().replace('_', "-");
+    leaf.parent().filter(|_| name.contains(&format!("pod{pod_uid}")))
+}
+
+/// Fails for `max`, too.
+pub fn read_number(cgroup: &Path, name: &str) -> Result<u64> {
+    let file = cgroup.join(name);
+    Ok(fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?.trim().parse()?)
+}
+
 /// The name of the leaf's parent, if systemd manages that.
 pub fn slice(leaf: &Path) -> Option<&str> {
     leaf.parent()?.file_name()?.to_str().filter(|name| name.ends_with(".slice"))

@@ -14,13 +14,14 @@ use containerd_shim::protos::events::task::TaskOOM;
 use oci_spec::runtime::{LinuxResources, Spec};
 use tiffin_proto::guest::{self, PidNamespace};
 use tiffin_proto::shim::Record;
+use tiffin_vm::Vm;
 
 use crate::mirror::{self, Watched};
 use crate::pod::{Pod, briefly, in_time};
 use crate::process::{Process, lock};
 use crate::roster::Plan;
-use crate::volumes::{Owner, TerminationLog, Volumes};
-use crate::{metrics, node, rootfs, spec};
+use crate::volumes::{TerminationLog, Volumes};
+use crate::{devices, metrics, node, resize, rootfs, spec};
 
 /// The most variables that an event names.
 const NAMED_VARIABLES: usize = 20;
@@ -29,6 +30,8 @@ pub struct Container {
     pub name: String,
     task_id: String,
     plan: Plan,
+    /// What an inherited container had used before the fork.
+    inherited_use: Metrics,
     /// Until the start.
     duties: Mutex<Duties>,
 }
@@ -46,33 +49,52 @@ impl Container {
         let record = describe(pod, &spec)?;
         let name = record.observed.name.clone();
         let plan = pod.roster().plan(&record)?;
-        let made = |duties| Self { name: name.clone(), task_id: request.id.clone(), plan, duties: Mutex::new(duties) };
+        let duties = Mutex::default();
+        let mut made = Self { name, task_id: request.id.clone(), plan, inherited_use: Metrics::new(), duties };
         if plan == Plan::Succeed {
-            return Ok(made(Duties::default()));
+            // It may be the only one to mount an emptyDir, which this pod is to be charged for.
+            let _no_freeze = pod.gate.read().await;
+            Volumes::attach(pod, &made.name, &request.id, &spec::take_binds(&mut spec)).await?;
+            return Ok(made);
         }
 
         spec::check(&spec)?;
         pod.lower_oom_score(spec.process().as_ref().and_then(|process| process.oom_score_adj()).unwrap_or(0))?;
-        let owner = Owner { pod_uid: &pod.sandbox.pod.uid, sandbox_id: &pod.sandbox.id, container_id: &request.id };
-        let Volumes { mounts, watched, termination_log } = Volumes::new(&spec::take_binds(&mut spec), &owner)?;
-        let container =
-            guest::Container { name: name.clone(), pid_namespace: pid_namespace(pod, &spec)?, spec, mounts };
+        resize::follow_restart(pod, &made.name, &spec).await?;
+        let name = made.name.clone();
         if plan == Plan::Adopt {
             let _no_freeze = pod.gate.read().await;
-            in_time(pod.vm.agent().adopt(container)).await?;
+            let (container, agent) = (made.define(pod, request, spec).await?, pod.vm.agent());
+            let adopt =
+                async { tokio::try_join!(biased; agent.adopt(container), agent.read_cgroup(&name, &["cpu.stat"])) };
+            made.inherited_use = metrics::parse(&in_time(adopt).await?.1);
             warn_of_env_changes(pod, &record);
         } else {
             let layers = node::layers(rootfs::layer_directories(&request.rootfs)?).await?;
             let _no_freeze = pod.gate.read().await;
-            let layers = pod.vm.attach(layers).await?;
-            if let Err(error) = in_time(pod.vm.agent().create(container, layers)).await {
+            let create = async {
+                let container = made.define(pod, request, spec).await?;
+                in_time(pod.vm.agent().create(container, pod.vm.attach(layers).await?)).await
+            };
+            if let Err(error) = create.await {
                 // A slow guest may still carry it out, and the name has to be free for the next attempt.
-                let _ = briefly(pod.vm.agent().delete(&name)).await;
+                let _ = remove(&pod.vm, &name).await;
                 return Err(error);
             }
             pod.roster().created(record);
         }
-        Ok(made(Duties { watched, termination_log }))
+        Ok(made)
+    }
+
+    /// Gives the VM the container's disk, volumes and devices, and says where the guest finds them.
+    async fn define(&self, pod: &Pod, request: &CreateTaskRequest, mut spec: Spec) -> Result<guest::Container> {
+        let name = self.name.clone();
+        let disk = pod.vm.disk(&disk_name(&name), rootfs::writable_directory(&request.rootfs)?).await?;
+        let Volumes { mounts, devices, watched, termination_log } =
+            Volumes::attach(pod, &name, &request.id, &spec::take_binds(&mut spec)).await?;
+        devices::attach(pod, &name, &mut spec, devices).await?;
+        *lock(&self.duties) = Duties { watched, termination_log };
+        Ok(guest::Container { name, pid_namespace: pid_namespace(pod, &spec)?, spec, mounts, disk })
     }
 
     pub async fn start(&self, pod: &Arc<Pod>, process: &Arc<Process>) -> Result<()> {
@@ -135,7 +157,7 @@ impl Container {
         pod.roster().exited(&self.name, false);
         if self.plan != Plan::Succeed
             && !pod.is_stopping()
-            && let Err(error) = briefly(pod.vm.agent().delete(&self.name)).await
+            && let Err(error) = remove(&pod.vm, &self.name).await
         {
             log::warn!("cannot delete container {:?} in the guest: {error:#}", self.name);
         }
@@ -146,13 +168,23 @@ impl Container {
             Plan::Succeed => Default::default(),
             _ => briefly(pod.vm.agent().read_cgroup(&self.name, metrics::FILES)).await?,
         };
-        Ok(metrics::parse(&files))
+        Ok(metrics::since(&self.inherited_use, metrics::parse(&files)))
     }
 
     pub async fn resize(&self, pod: &Pod, resources: LinuxResources) -> Result<()> {
-        spec::check_resize(&resources, pod.vm.size())?;
+        resize::follow(pod, &resources).await?;
         in_time(pod.vm.agent().set_resources(&self.name, resources)).await
     }
+}
+
+/// The disk goes even if the guest does not answer, or it could write on where nothing measures it.
+pub async fn remove(vm: &Vm, name: &str) -> Result<()> {
+    let deleted = briefly(vm.agent().delete(name)).await;
+    vm.remove_disk(&disk_name(name)).await.and(deleted)
+}
+
+fn disk_name(container: &str) -> String {
+    format!("container {container}")
 }
 
 fn describe(pod: &Pod, spec: &Spec) -> Result<Record> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use tiffin_proto::Fd;
 use tiffin_proto::channel::{Channel, Listener, Reply};
 use tiffin_proto::shim::{DIRECTORY, Forked, Inheritance, Request};
 use tiffin_vm::Frozen;
@@ -21,7 +22,7 @@ const DEADLINE: Duration = Duration::from_secs(100);
 const QUEUE: usize = 256;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
-pub async fn request(namespace: &str, source: &str, request: Request) -> Result<(Frozen, Inheritance)> {
+pub async fn request(namespace: &str, source: &str, request: Request) -> Result<(Frozen, Inheritance, Option<Fd>)> {
     let ask = async {
         let mut channel = match Channel::connect(&socket_of(Path::new(DIRECTORY), namespace, source)) {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
@@ -29,9 +30,9 @@ pub async fn request(namespace: &str, source: &str, request: Request) -> Result<
             }
             connected => connected?,
         };
-        let Forked { parcel, inheritance } =
+        let Forked { parcel, inheritance, files } =
             timeout(DEADLINE, channel.call(&request)).await.context("its shim does not answer")??;
-        anyhow::Ok((Frozen::from_parcel(parcel)?, inheritance))
+        anyhow::Ok((Frozen::from_parcel(parcel)?, inheritance, files))
     };
     ask.await.with_context(|| format!("cannot fork pod {source:?}"))
 }
@@ -79,7 +80,7 @@ async fn enqueue(channel: Channel, queue: mpsc::Sender<(Channel, Request)>) {
 }
 
 /// Every refusal comes before the freeze, so that it costs the source nothing.
-fn consent(pod: &Pod, Request::Fork { uid, containers }: Request) -> Result<Inheritance> {
+fn consent(pod: &Pod, Request::Fork { uid, containers, share_volumes }: Request) -> Result<Inheritance> {
     match uid {
         // The daemon has looked this pod up, and has seen its annotations as they are now.
         Some(uid) => {
@@ -88,25 +89,31 @@ fn consent(pod: &Pod, Request::Fork { uid, containers }: Request) -> Result<Inhe
         None => ensure!(pod.forkable, "it is annotated tiffin.dev/forkable: \"false\""),
     }
     ensure!(!pod.is_stopping(), "it is stopping");
+    pod.shares.check_fork(&share_volumes)?;
     pod.roster().bequeath(containers.as_deref())
 }
 
-async fn freeze(pod: &Pod, clones: usize) -> Result<Frozen> {
+/// With the state of the file server.
+async fn freeze(pod: &Arc<Pod>, clones: usize) -> Result<(Frozen, Option<Fd>)> {
     if let Some(limit) = &pod.memory_limit {
         limit.allow_for_freeze().await?;
     }
-    let frozen = pod.vm.freeze().await.context("its VM did not freeze")?;
+    let owner = pod.clone();
+    let frozen = pod.vm.freeze_with(async move { owner.shares.save().await });
+    let (frozen, files) = frozen.await.context("its VM did not freeze")?;
     let source = &pod.sandbox.pod;
     log::info!("pod {}/{} paused for {:.1?} to give {clones} clone(s)", source.namespace, source.name, frozen.pause());
-    Ok(frozen)
+    Ok((frozen, files))
 }
 
 /// The last clone takes the frozen state itself.
-async fn hand_out(mut frozen: Result<Frozen>, mut clones: Vec<(Channel, Inheritance)>) {
+async fn hand_out(mut frozen: Result<(Frozen, Option<Fd>)>, mut clones: Vec<(Channel, Inheritance)>) {
     let last = clones.pop();
     for (channel, inheritance) in clones {
         match &mut frozen {
-            Ok(frozen) => give(&channel, frozen.copy().await, inheritance).await,
+            Ok((frozen, files)) => {
+                give(&channel, frozen.copy().await.map(|copy| (copy, files.clone())), inheritance).await
+            }
             Err(error) => reply(&channel, Err(error)).await,
         }
     }
@@ -115,8 +122,8 @@ async fn hand_out(mut frozen: Result<Frozen>, mut clones: Vec<(Channel, Inherita
     }
 }
 
-async fn give(channel: &Channel, frozen: Result<Frozen>, inheritance: Inheritance) {
-    let forked = frozen.map(|frozen| Forked { parcel: frozen.into_parcel(), inheritance });
+async fn give(channel: &Channel, frozen: Result<(Frozen, Option<Fd>)>, inheritance: Inheritance) {
+    let forked = frozen.map(|(frozen, files)| Forked { parcel: frozen.into_parcel(), inheritance, files });
     reply(channel, forked.as_ref()).await;
 }
 

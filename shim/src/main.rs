@@ -8,20 +8,24 @@
 
 mod cgroup;
 mod container;
+mod devices;
 mod directory;
 mod error;
 mod events;
 mod fork;
+mod loopback;
 mod memory_limit;
 mod metrics;
 mod mirror;
 mod node;
 mod pod;
 mod process;
+mod resize;
 mod rootfs;
 mod roster;
 mod sandbox;
 mod service;
+mod shares;
 mod spec;
 mod stdio;
 mod task;
@@ -33,6 +37,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
+use containerd_shim::protos::protobuf::well_known_types::any::Any;
+use containerd_shim::protos::types::introspection::RuntimeInfo;
 use containerd_shim::publisher::RemotePublisher;
 use containerd_shim::{Config, DeleteResponse, Error, ExitSignal, Flags, Result, StartOpts};
 
@@ -42,6 +48,9 @@ use crate::sandbox::Sandbox;
 use crate::service::Service;
 
 const RUNTIME: &str = "io.containerd.tiffin.v2";
+const FEATURES_TYPE: &str = "types.containerd.io/opencontainers/runtime-spec/1/features/Features";
+/// Without `rro` here, the kubelet refuses `recursiveReadOnly`.
+const FEATURES: &str = r#"{"ociVersionMin": "1.0.0", "ociVersionMax": "1.3.0", "mountOptions": ["ro", "rro", "rw"]}"#;
 /// In the sandbox's bundle: where the shim listens for containerd.
 const ADDRESS_FILE: &str = "address";
 
@@ -104,6 +113,11 @@ impl containerd_shim::Shim for Shim {
     async fn create_task_service(&self, publisher: RemotePublisher) -> Service {
         let events = Events::new(&publisher.address, &self.namespace);
         Service::new(events, self.exit.clone())
+    }
+
+    fn runtime_info(runtime: &str, _options: Option<&Any>) -> Result<RuntimeInfo> {
+        let features = Any { type_url: FEATURES_TYPE.into(), value: FEATURES.into(), ..Default::default() };
+        Ok(RuntimeInfo { name: runtime.into(), features: Some(features).into(), ..Default::default() })
     }
 }
 

@@ -13,9 +13,9 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use crate::cgroup;
+use crate::cgroup::{self, read_number as read};
 
-/// The monitor's own memory, beside the page tables that grow with the guest.
+/// The monitor's and the file server's own memory, beside the page tables that grow with the guest.
 const MONITOR_BYTES: u64 = 64 << 20;
 const RAM_PER_PAGE_TABLE_BYTE: u64 = 128;
 const PAGE: u64 = 4096;
@@ -25,11 +25,12 @@ const RETRY_AFTER: Duration = Duration::from_secs(60);
 pub struct MemoryLimit {
     cgroup: PathBuf,
     slice: Option<String>,
-    base: u64,
     state: Mutex<State>,
 }
 
 struct State {
+    /// Without what clones may pin.
+    base: u64,
     bytes: u64,
     /// systemd writes the limit that it knows whenever a sibling of the slice comes or goes.
     lifted_in_systemd: bool,
@@ -38,23 +39,27 @@ struct State {
 impl MemoryLimit {
     /// Makes room for a VM. Gives nothing if the leaf's parent has no limit, or is not the pod's alone.
     pub fn fit(leaf: &Path, pod_uid: &str, ram: u64) -> Result<Option<Self>> {
-        let cgroup = leaf.parent().unwrap_or(leaf);
-        let name = cgroup.file_name().unwrap_or_default().to_string_lossy().replace('_', "-");
-        let Some(limit) = read(cgroup, "memory.max").ok().filter(|_| name.contains(&format!("pod{pod_uid}"))) else {
-            return Ok(None);
-        };
-        let base = limit.max(ram + MONITOR_BYTES + ram / RAM_PER_PAGE_TABLE_BYTE).next_multiple_of(PAGE);
-        let state = Mutex::new(State { bytes: base, lifted_in_systemd: false });
-        let limit = Self { cgroup: cgroup.into(), slice: cgroup::slice(leaf).map(String::from), base, state };
+        let Some(cgroup) = cgroup::of_pod(leaf, pod_uid) else { return Ok(None) };
+        let Ok(limit) = read(cgroup, "memory.max") else { return Ok(None) };
+        let base = limit.max(room_for(ram));
+        let state = Mutex::new(State { base, bytes: base, lifted_in_systemd: false });
+        let limit = Self { cgroup: cgroup.into(), slice: cgroup::slice(leaf).map(String::from), state };
         limit.write(base)?;
         Ok(Some(limit))
+    }
+
+    pub async fn make_room(&self, ram: u64) -> Result<()> {
+        let mut state = self.state.lock().await;
+        let more = room_for(ram).saturating_sub(state.base);
+        (state.base, state.bytes) = (state.base + more, state.bytes + more);
+        if more > 0 { self.write(state.bytes) } else { Ok(()) }
     }
 
     /// Clones may pin all that the pod is charged for now, while it writes a new copy of every page.
     pub async fn allow_for_freeze(&self) -> Result<()> {
         let mut state = self.state.lock().await;
         self.restore(&mut state).await?;
-        state.bytes = self.base + read(&self.cgroup, "memory.current")?;
+        state.bytes = state.base + read(&self.cgroup, "memory.current")?;
         self.write(state.bytes)
     }
 
@@ -97,9 +102,8 @@ async fn lift(slice: &str) -> Result<()> {
     Ok(())
 }
 
-fn read(cgroup: &Path, name: &str) -> Result<u64> {
-    let file = cgroup.join(name);
-    Ok(fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?.trim().parse()?)
+fn room_for(ram: u64) -> u64 {
+    (ram + MONITOR_BYTES + ram / RAM_PER_PAGE_TABLE_BYTE).next_multiple_of(PAGE)
 }
 
 #[cfg(test)]
@@ -129,5 +133,8 @@ mod tests {
             limit.restore(&mut *limit.state.lock().await).await.unwrap();
             assert_eq!(read(&pod, "memory.max").unwrap(), (193 << 20) + 4096);
         }
+
+        limit.make_room(256 << 20).await.unwrap();
+        assert_eq!(read(&pod, "memory.max").unwrap(), (322 << 20) + 4096);
     }
 }

@@ -48,6 +48,16 @@ pub fn parse(files: &BTreeMap<String, String>) -> Metrics {
     }
 }
 
+/// Counts processor time from `start` on, or a clone's first sample would show all of its source's.
+pub fn since(start: &Metrics, mut now: Metrics) -> Metrics {
+    let (start, cpu) = (&start.cpu, now.cpu.mut_or_insert_default());
+    macro_rules! subtract {
+        ($($field:ident)*) => { $(cpu.$field = cpu.$field.saturating_sub(start.$field);)* };
+    }
+    subtract!(usage_usec user_usec system_usec nr_periods nr_throttled throttled_usec);
+    now
+}
+
 fn keyed_value(text: &str, key: &str) -> u64 {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')).map_or(0, number)
 }
@@ -62,6 +72,12 @@ fn number(text: &str) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn p9_a_clone_counts_processor_time_from_its_start() {
+        let sample = |usage: u64| parse(&[("cpu.stat".into(), format!("usage_usec {usage}"))].into());
+        assert_eq!([70, 30].map(|usage| since(&sample(50), sample(usage)).cpu.usage_usec), [20, 0]);
+    }
 
     #[test]
     fn files_fill_the_fields_of_their_names() {

@@ -1,4 +1,4 @@
-//! Calls to the node's daemon. Only starting a pod or a container needs it.
+//! Calls to the node's daemon. Only starting or resizing a pod or a container needs it.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use tiffin_proto::channel::{Channel, Reply};
+use tiffin_proto::monitor::Size;
 use tiffin_proto::node::{Admission, Layer, Pod, PodRef, Request, Rights, SOCKET};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -23,6 +24,10 @@ pub async fn admit(pod: Pod) -> Result<Admission> {
 
 pub async fn started(pod: PodRef) -> Result<()> {
     call(Request::Started { pod }).await
+}
+
+pub async fn resize(pod: PodRef, millicpus: u64, memory: u64) -> Result<Size> {
+    call(Request::Resize { pod, millicpus, memory }).await
 }
 
 pub async fn layers(directories: Vec<PathBuf>) -> Result<Vec<Layer>> {

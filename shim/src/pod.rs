@@ -11,9 +11,10 @@ use anyhow::{Context, Error, Result, anyhow};
 use futures::future::{OptionFuture, join_all, try_join_all};
 use oci_spec::runtime::Spec;
 use tiffin_egress::{Link, Policy};
+use tiffin_proto::Fd;
 use tiffin_proto::channel::Listener;
 use tiffin_proto::guest::Identity;
-use tiffin_proto::node::{Admission, Declared, Origin};
+use tiffin_proto::node::{Admission, Origin};
 use tiffin_proto::shim::{Inheritance, Request};
 use tiffin_vm::{Cgroup, Frozen, Home, Install, Vm, console_tail};
 use tokio::sync::RwLock;
@@ -25,8 +26,9 @@ use crate::node::RightsWatch;
 use crate::process::{KILLED, LOST, lock};
 use crate::roster::Roster;
 use crate::sandbox::{self, Sandbox};
+use crate::shares::Shares;
 use crate::task::Task;
-use crate::{cgroup, fork, node};
+use crate::{cgroup, container, fork, loopback, node, resize};
 
 /// For work in the guest that a caller needs.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -36,9 +38,12 @@ const BRIEF_DEADLINE: Duration = Duration::from_secs(5);
 pub struct Pod {
     pub sandbox: Arc<Sandbox>,
     pub vm: Vm,
+    pub shares: Shares,
     pub events: Events,
     pub forkable: bool,
     pub memory_limit: Option<MemoryLimit>,
+    /// The CPU and memory limits that each container last started with.
+    pub started_limits: Mutex<HashMap<String, (u64, u64)>>,
     /// Shared by whatever changes the guest's containers, and held alone by a freeze.
     pub gate: RwLock<()>,
     stopping: AtomicBool,
@@ -55,13 +60,11 @@ impl Pod {
         let cgroup = cgroup::create(&sandbox.leaf)?;
         let annotations = spec.annotations().clone().into_iter().flatten().collect();
         let prepare = async {
-            let Admission { origin, unrestricted, forkable, containers } =
-                node::admit(tiffin_proto::node::Pod { pod: sandbox.pod.clone(), annotations }).await?;
-            let (frozen, inheritance) = obtain(&sandbox, origin, &containers, &cgroup).await?;
-            Ok((frozen, inheritance, containers, unrestricted, forkable))
+            let admission = node::admit(tiffin_proto::node::Pod { pod: sandbox.pod.clone(), annotations }).await?;
+            Ok((obtain(&sandbox, &admission, &cgroup).await?, admission))
         };
-        let ((frozen, inheritance, declared, unrestricted, forkable), link) =
-            tokio::try_join!(biased; prepare, Link::open(netns))?;
+        let (((frozen, inheritance, files), admission), link) = tokio::try_join!(biased; prepare, Link::open(netns))?;
+        let Admission { size, unrestricted, forkable, volumes, containers: declared, .. } = admission;
 
         let memory_limit = MemoryLimit::fit(&sandbox.leaf, &sandbox.pod.uid, frozen.size().memory)?;
         let identity =
@@ -70,27 +73,31 @@ impl Pod {
         let (inherited, strays) = inheritance.map(|inheritance| (inheritance.containers, inheritance.strays)).unzip();
         let thaw = async {
             let vm = frozen.thaw(home).await.context("the VM did not start")?;
-            in_time(settle(&vm, spec, &strays.unwrap_or_default())).await?;
+            in_time(settle(&vm, &sandbox, spec, &strays.unwrap_or_default())).await?;
             Ok(vm)
         };
         let (vm, ()) = tokio::try_join!(biased; thaw, link.connect(policy(unrestricted)))?;
+        let shares = Shares::new(vm.file_requests(), &sandbox.leaf, volumes, files).await?;
 
         let listener = Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
         sandbox.directory.claim_name().context("cannot listen for forks")?;
-        node::started(sandbox.pod.clone()).await?;
         let rights = declared.is_some().then(|| RightsWatch::new(sandbox.pod.clone()));
         let pod = Arc::new(Self {
             sandbox,
             vm,
+            shares,
             events,
             forkable,
             memory_limit,
+            started_limits: Mutex::default(),
             gate: RwLock::default(),
             stopping: AtomicBool::default(),
             oom_score: AtomicI32::new(i32::MAX),
             roster: Mutex::new(Roster::new(declared, inherited)),
             tasks: Mutex::default(),
         });
+        resize::grow(&pod, size).await?;
+        node::started(pod.sandbox.pod.clone()).await?;
         tokio::spawn(pod.clone().run(listener, link, rights, console));
         Ok(pod)
     }
@@ -132,8 +139,12 @@ impl Pod {
 
     /// Serves forks and follows the pod's rights for as long as the VM lives, and then ends every task, the sandbox last.
     async fn run(self: Arc<Self>, listener: Listener, link: Link, rights: Option<RightsWatch>, console: File) {
+        let forwarded_ports = loopback::relay(self.vm.agent().clone(), link.loopback());
         tokio::select! {
+            biased;
             () = self.vm.exited() => {}
+            () = self.shares.server_exited() => self.abandon(anyhow!("its file server has ended")).await,
+            never = forwarded_ports => match never {},
             () = fork::serve(&self, listener) => {}
             Some(never) = OptionFuture::from(self.memory_limit.as_ref().map(MemoryLimit::keep)) => match never {},
             Err(error) = enforce(link, rights) => self.abandon(error).await,
@@ -173,29 +184,32 @@ async fn enforce(link: Link, watch: Option<RightsWatch>) -> Result<Infallible> {
     }
 }
 
+/// A clone also gets its source's containers, and the state of its file server.
 async fn obtain(
     sandbox: &Sandbox,
-    origin: Origin,
-    containers: &Option<Vec<Declared>>,
+    admission: &Admission,
     cgroup: &Cgroup,
-) -> Result<(Frozen, Option<Inheritance>)> {
-    match origin {
+) -> Result<(Frozen, Option<Inheritance>, Option<Fd>)> {
+    match &admission.origin {
         Origin::Template(template) => {
-            Ok((Frozen::load(&Install::beside_current_exe()?, template, Some(cgroup)).await?, None))
+            Ok((Frozen::load(&Install::beside_current_exe()?, template.clone(), Some(cgroup)).await?, None, None))
         }
         Origin::Fork { name, uid } => {
-            let request = Request::Fork { uid, containers: containers.clone() };
-            let (frozen, inheritance) = fork::request(&sandbox.pod.namespace, &name, request).await?;
-            Ok((frozen, Some(inheritance)))
+            let (containers, share_volumes) = (admission.containers.clone(), admission.share_volumes.clone());
+            let request = Request::Fork { uid: uid.clone(), containers, share_volumes };
+            let (frozen, inheritance, files) = fork::request(&sandbox.pod.namespace, name, request).await?;
+            Ok((frozen, Some(inheritance), files))
         }
     }
 }
 
-/// Sets the pod's sysctls and removes the containers that it has not declared, in one round trip.
-async fn settle(vm: &Vm, spec: &Spec, strays: &[String]) -> Result<()> {
+/// Sets the pod's sysctls and process limit, and removes the containers that it has not declared, in one round trip.
+async fn settle(vm: &Vm, sandbox: &Sandbox, spec: &Spec, strays: &[String]) -> Result<()> {
     let sysctls: BTreeMap<_, _> = spec.linux().iter().flat_map(|linux| linux.sysctl().clone()).flatten().collect();
-    let removed = try_join_all(strays.iter().map(|name| vm.agent().delete(name)));
-    tokio::try_join!(biased; vm.agent().set_sysctls(sysctls), removed).map(drop)
+    let own_cgroup = cgroup::of_pod(&sandbox.leaf, &sandbox.pod.uid);
+    let processes = own_cgroup.and_then(|cgroup| cgroup::read_number(cgroup, "pids.max").ok());
+    let removed = try_join_all(strays.iter().map(|name| container::remove(vm, name)));
+    tokio::try_join!(biased; vm.agent().set_sysctls(sysctls), vm.agent().limit_processes(processes), removed).map(drop)
 }
 
 pub async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {

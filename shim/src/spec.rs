@@ -4,8 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use oci_spec::runtime::{LinuxNamespace, LinuxNamespaceType, LinuxResources, Mount, Spec};
-use tiffin_proto::monitor::Size;
+use oci_spec::runtime::{LinuxNamespace, LinuxNamespaceType, Mount, Spec};
 
 use crate::error::unsupported;
 
@@ -56,9 +55,6 @@ pub fn has_option(mount: &Mount, name: &str) -> bool {
 /// Refuses what only the node's own kernel could give.
 pub fn check(spec: &Spec) -> Result<()> {
     let linux = spec.linux().as_ref().context("the container is not for Linux")?;
-    if let Some(device) = linux.devices().iter().flatten().next() {
-        return Err(unsupported(format!("the node's devices, such as {}", device.path().display())));
-    }
     let mut huge_pages = linux.resources().iter().flat_map(|resources| resources.hugepage_limits().iter().flatten());
     if let Some(pages) = huge_pages.find(|pages| pages.limit() > 0) {
         return Err(unsupported(format!("huge pages ({})", pages.page_size())));
@@ -69,19 +65,6 @@ pub fn check(spec: &Spec) -> Result<()> {
     }
     if spec.hooks().as_ref().is_some_and(|hooks| *hooks != Default::default()) {
         return Err(unsupported("OCI hooks"));
-    }
-    Ok(())
-}
-
-/// A running VM keeps its size.
-pub fn check_resize(resources: &LinuxResources, size: Size) -> Result<()> {
-    let memory = resources.memory().as_ref().and_then(|memory| memory.limit()).unwrap_or(0);
-    if memory > size.memory as i64 {
-        return Err(unsupported(format!("raising a memory limit above the VM's {} MiB", size.memory >> 20)));
-    }
-    let cpus = resources.cpu().as_ref().and_then(|cpu| Some(cpu.quota()? as f64 / cpu.period()? as f64));
-    if cpus.is_some_and(|cpus| cpus.is_finite() && cpus > size.vcpus.into()) {
-        return Err(unsupported(format!("raising a CPU limit above the VM's {} vCPUs", size.vcpus)));
     }
     Ok(())
 }
@@ -106,19 +89,9 @@ mod tests {
     }
 
     #[test]
-    fn devices_and_huge_pages_are_refused_by_name() {
+    fn huge_pages_are_refused_by_name() {
         let pages = |limit| spec(json!({"resources": {"hugepageLimits": [{"pageSize": "2MB", "limit": limit}]}}));
         check(&pages(0)).unwrap();
         assert!(check(&pages(1)).unwrap_err().to_string().contains("huge pages"));
-        let device = spec(json!({"devices": [{"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229}]}));
-        assert!(check(&device).unwrap_err().to_string().contains("/dev/fuse"));
-    }
-
-    #[test]
-    fn limits_change_only_within_the_vm() {
-        let resize = |json| check_resize(&serde_json::from_value(json).unwrap(), Size { vcpus: 2, memory: 1 << 30 });
-        resize(json!({"memory": {"limit": 1 << 29}, "cpu": {"quota": 200, "period": 100}})).unwrap();
-        assert!(resize(json!({"memory": {"limit": 1u64 << 31}})).unwrap_err().to_string().contains("1024 MiB"));
-        assert!(resize(json!({"cpu": {"quota": 201, "period": 100}})).unwrap_err().to_string().contains("2 vCPUs"));
     }
 }

@@ -10,6 +10,7 @@ mod process;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -68,6 +69,21 @@ impl Agent {
         self.order(Request::SetSysctls(sysctls)).await
     }
 
+    pub async fn limit_processes(&self, limit: Option<u64>) -> Result<()> {
+        self.order(Request::LimitProcesses(limit)).await
+    }
+
+    pub(crate) async fn grow(&self, memory: Range<u64>, vcpus: u8) -> Result<()> {
+        self.order(Request::Grow { memory, vcpus }).await
+    }
+
+    pub(crate) async fn add_volume(&self, place: Layer) -> Result<(u32, u32)> {
+        match self.call(Request::AddVolume(place)).await? {
+            Answer::Device { major, minor } => Ok((major, minor)),
+            _ => bail!("the guest's agent did not answer with a device"),
+        }
+    }
+
     /// Prepares a container and runs nothing. The top layer comes first.
     pub async fn create(&self, container: Container, layers: Vec<Layer>) -> Result<()> {
         self.order(Request::Create { container: container.into(), layers }).await
@@ -86,6 +102,11 @@ impl Agent {
     /// Returns once the program runs. Its output and exit follow without another request.
     pub async fn exec(&self, container: &str, command: Command, stdin: bool) -> Result<Process> {
         Process::launch(&self.0, Request::Exec { container: container.into(), command, stdin }).await
+    }
+
+    /// A TCP connection to the guest's loopback, whose two directions are the input and the output.
+    pub async fn connect(&self, port: u16) -> Result<Process> {
+        Process::launch(&self.0, Request::Connect { port }).await
     }
 
     /// Runs a command to its end, as the container's user and with its environment.

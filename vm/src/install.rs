@@ -7,15 +7,17 @@ use anyhow::{Context, Result};
 #[derive(Clone, Debug)]
 pub struct Install {
     pub monitor: PathBuf,
+    pub file_server: PathBuf,
     pub kernel: PathBuf,
     pub initrd: PathBuf,
 }
 
 impl Install {
     pub fn at(root: impl AsRef<Path>) -> Self {
-        let [monitor, kernel, initrd] =
-            ["bin/tiffin-vmm", "guest/vmlinux", "guest/initrd"].map(|path| root.as_ref().join(path));
-        Self { monitor, kernel, initrd }
+        let [monitor, file_server, kernel, initrd] =
+            ["bin/tiffin-vmm", "bin/tiffin-files", "guest/vmlinux", "guest/initrd"]
+                .map(|path| root.as_ref().join(path));
+        Self { monitor, file_server, kernel, initrd }
     }
 
     /// The installation in whose `bin` this program lies.

@@ -4,6 +4,7 @@
 
 pub mod agent;
 mod cgroup;
+mod disks;
 mod files;
 mod frozen;
 mod install;
@@ -12,9 +13,9 @@ mod running;
 mod template;
 
 pub use cgroup::Cgroup;
-pub use files::console_tail;
+pub use files::{console_tail, read_only};
 pub use frozen::{Frozen, Home};
 pub use install::Install;
 pub use running::Vm;
-pub use template::{build_settled_template, build_template, format_disk};
+pub use template::{MAX_VCPUS, build_settled_template, build_template, format_disk};
 pub use tiffin_proto::monitor::{Parcel, Size};

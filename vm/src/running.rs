@@ -1,21 +1,25 @@
 //! A running VM, and its freeze.
 
+mod changes;
+
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::unistd::Pid;
+use tiffin_proto::Fd;
 use tiffin_proto::channel::Channel;
-use tiffin_proto::monitor::{IMAGE_SLOT_BYTES, IMAGE_SLOTS, Request, Resources, Seal, Size};
-use tiffin_proto::{Fd, guest, node};
+use tiffin_proto::monitor::{Inventory, Request, Resources};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::agent::Agent;
+use crate::disks::TopLayer;
 use crate::monitor::{self, Control, Process};
-use crate::{Cgroup, Frozen, files};
+use crate::{Cgroup, Frozen};
 
 const AGENT_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -23,85 +27,65 @@ const AGENT_DEADLINE: Duration = Duration::from_secs(20);
 pub struct Vm {
     process: Process,
     agent: Agent,
-    size: Size,
+    files: Fd,
     state: Arc<Mutex<State>>,
 }
 
-struct State {
-    control: Control,
-    /// The writable disk's top layer.
-    top: Fd,
-    /// The id of the image layer in each slot.
-    layers: Vec<String>,
+pub(crate) struct State {
+    pub control: Control,
+    pub inventory: Inventory,
+    /// Of each writable disk, by slot.
+    pub tops: BTreeMap<u32, TopLayer>,
 }
 
 impl Vm {
     /// Hands a monitor its resources, in the request that `start` makes of them.
-    #[expect(clippy::too_many_arguments, reason = "private, and every one has a type of its own")]
     pub(crate) async fn launch(
         process: Process,
-        mut control: Control,
-        size: Size,
-        layers: Vec<String>,
-        disk: File,
+        mut state: State,
         tap: Option<Fd>,
         console: &File,
         start: impl FnOnce(Resources) -> Request,
     ) -> Result<Self> {
-        let kvm = File::options().read(true).write(true).open("/dev/kvm").context("cannot open /dev/kvm")?;
-        let (near, far) = UnixStream::pair()?;
-        near.set_nonblocking(true)?;
-        far.set_nonblocking(true)?;
-        let (top, console) = (Fd::new(disk), Fd::new(console.try_clone()?));
-        control
-            .call(start(Resources { kvm: Fd::new(kvm), tap, console, disk: top.clone(), agent: Fd::new(far) }))
-            .await?;
-        let agent = Agent::new(near.try_into()?);
-        Ok(Self { process, agent, size, state: Arc::new(Mutex::new(State { control, top, layers })) })
+        let ((client, agent), (server, files)) = (stream_pair()?, stream_pair()?);
+        client.set_nonblocking(true)?;
+        let disks = state.tops.iter().map(|(&slot, layer)| (slot, layer.top.clone())).collect();
+        let console = Fd::new(console.try_clone()?);
+        state.control.call(start(Resources { kvm: open_kvm()?, tap, console, disks, agent, files })).await?;
+        let agent = Agent::new(client.try_into()?);
+        Ok(Self { process, agent, files: Fd::new(server), state: Arc::new(Mutex::new(state)) })
     }
 
     pub fn agent(&self) -> &Agent {
         &self.agent
     }
 
+    /// For a file server: the socket on which the guest's FUSE requests arrive.
+    pub fn file_requests(&self) -> Fd {
+        self.files.clone()
+    }
+
     pub fn pid(&self) -> Pid {
         self.process.pid
     }
 
-    pub fn size(&self) -> Size {
-        self.size
-    }
-
-    /// Attaches those that the guest does not have yet, and says where each lies on the image device.
-    pub async fn attach(&self, layers: Vec<node::Layer>) -> Result<Vec<guest::Layer>> {
-        let mut state = self.state.lock().await;
-        let mut placed = Vec::new();
-        for node::Layer { id, file } in layers {
-            let length = rustix::fs::fstat(&file)?.st_size as u64;
-            let slot = state.layers.iter().position(|known| *known == id).unwrap_or(state.layers.len());
-            ensure!(slot < IMAGE_SLOTS.into(), "a pod can have at most {IMAGE_SLOTS} different image layers");
-            ensure!(length <= IMAGE_SLOT_BYTES, "an image layer is larger than {} GiB", IMAGE_SLOT_BYTES >> 30);
-            if slot == state.layers.len() {
-                state.control.send(Request::Attach { slot: slot as u8, file }).await?;
-                state.layers.push(id);
-                state.control.answer().await?;
-            }
-            placed.push(guest::Layer { slot: slot as u8, offset: slot as u64 * IMAGE_SLOT_BYTES, length });
-        }
-        Ok(placed)
-    }
-
     /// Takes a frozen state, and lets the VM run on, also if this fails or is dropped.
     pub async fn freeze(&self) -> Result<Frozen> {
+        Ok(self.freeze_with(async { Ok(()) }).await?.0)
+    }
+
+    /// Also runs `capture` while the containers stand still, for state that is kept outside the VM.
+    pub async fn freeze_with<T: Send + 'static>(
+        &self,
+        capture: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<(Frozen, T)> {
         let (agent, mut state) = (self.agent.clone(), self.state.clone().lock_owned().await);
-        let (near, layers, pause) = tokio::spawn(async move {
-            let (near, pause) = state.pause_and_fork(&agent).await?;
-            anyhow::Ok((near, state.layers.clone(), pause))
-        })
-        .await??;
+        let inventory = state.inventory.clone();
+        let (near, pause, captured) =
+            tokio::spawn(async move { state.pause_and_fork(&agent, capture).await }).await??;
         let (process, control) = monitor::greet(near).await?;
         process.move_to(&Cgroup::for_frozen_states()?).await?;
-        Ok(Frozen { process, control, size: self.size, layers, pause })
+        Ok((Frozen { process, control, inventory, pause }, captured))
     }
 
     pub async fn exited(&self) {
@@ -114,25 +98,46 @@ impl Vm {
 }
 
 impl State {
-    async fn pause_and_fork(&mut self, agent: &Agent) -> Result<(Channel, Duration)> {
+    async fn pause_and_fork<T>(
+        &mut self,
+        agent: &Agent,
+        capture: impl Future<Output = Result<T>>,
+    ) -> Result<(Channel, Duration, T)> {
         let (near, channel) = Channel::pair()?;
-        let next = Fd::new(files::disk_layer()?);
-        let seal = Seal { sealed: files::read_only(&self.top)?, next: next.clone() };
+        let (mut spent, mut seals) = (BTreeMap::new(), BTreeMap::new());
+        for (&slot, layer) in &self.tops {
+            let next = layer.successor()?;
+            seals.insert(slot, layer.seal_for(&next)?);
+            spent.insert(slot, next);
+        }
 
         let began = Instant::now();
         let forked = async {
             in_time(agent.stop_workload()).await.context("the guest cannot stop its containers")?;
-            self.control.send(Request::Freeze { channel, seal: Some(seal) }).await?;
-            // The monitor moves on to the next layer even if it cannot fork.
-            self.top = next;
-            self.control.answer().await
+            let captured = in_time(capture).await.context("cannot save the state of its volumes")?;
+            self.control.send(Request::Freeze { channel, seals }).await?;
+            // The monitor moves on to the next layers even if it cannot fork. The old ones are dropped after the pause.
+            std::mem::swap(&mut self.tops, &mut spent);
+            self.control.answer().await.map(|()| captured)
         }
         .await;
         let resumed = in_time(agent.resume_workload()).await.context("the guest cannot resume its containers");
-        forked.and(resumed).map(|()| (near, began.elapsed()))
+        let captured = forked?;
+        resumed.map(|()| (near, began.elapsed(), captured))
     }
 }
 
-async fn in_time(call: impl Future<Output = Result<()>>) -> Result<()> {
+/// The second end is for the monitor.
+fn stream_pair() -> Result<(UnixStream, Fd)> {
+    let (near, far) = UnixStream::pair()?;
+    far.set_nonblocking(true)?;
+    Ok((near, Fd::new(far)))
+}
+
+fn open_kvm() -> Result<Fd> {
+    File::options().read(true).write(true).open("/dev/kvm").map(Fd::new).context("cannot open /dev/kvm")
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(AGENT_DEADLINE, call).await?
 }

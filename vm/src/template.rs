@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tiffin_proto::Fd;
-use tiffin_proto::monitor::{Request, Saved, Size};
+use tiffin_proto::monitor::{DISK_SLOT_BYTES, Request, Saved, Size};
 use tiffin_proto::node::Template;
 use tokio::time::timeout;
 
+use crate::disks::TopLayer;
+use crate::frozen::blank_inventory;
+use crate::running::State;
 use crate::{Install, Vm, files, monitor};
 
-const DISK_BYTES: u64 = 64 << 30;
+pub const MAX_VCPUS: u8 = 32;
 const BOOT_DEADLINE: Duration = Duration::from_secs(90);
 
 /// This is also the trial that shows whether a node's KVM works: having `/dev/kvm` proves nothing.
@@ -31,14 +34,17 @@ pub async fn build_settled_template(install: &Install, size: Size) -> Result<Tem
 
 async fn build(install: &Install, size: Size, idle: Duration) -> Result<Template> {
     let (kernel, initrd) = (open(&install.kernel)?, open(&install.initrd)?);
-    let (disk, console) = (files::disk_layer()?, tempfile::tempfile()?);
-    format_disk(&disk).await?;
-    let sealed_disk = files::read_only(&disk)?;
+    let (disk, blank_disk, console) = (files::disk_layer()?, files::disk_layer()?, tempfile::tempfile()?);
+    tokio::try_join!(format_disk(&disk), format_disk(&blank_disk))?;
+    let (sealed_disk, blank_disk) = (files::read_only(&disk)?, files::read_only(blank_disk)?);
+    let max_vcpus = max_vcpus(size.vcpus)?;
     let (process, control) = monitor::spawn(install).await?;
 
     let boot = async {
-        let start = |resources| Request::Boot { size, kernel, initrd, resources };
-        let vm = Vm::launch(process, control, size, Vec::new(), disk, None, &console, start).await?;
+        let start = |resources| Request::Boot { size, max_vcpus, kernel, initrd, resources };
+        let tops = [(0, TopLayer::of(disk, DISK_SLOT_BYTES))].into();
+        let state = State { control, inventory: blank_inventory(size, blank_disk.clone()), tops };
+        let vm = Vm::launch(process, state, None, &console, start).await?;
         timeout(BOOT_DEADLINE, vm.agent().ping()).await.context("the guest does not answer")??;
         anyhow::Ok(vm)
     };
@@ -56,12 +62,18 @@ async fn build(install: &Install, size: Size, idle: Duration) -> Result<Template
     // Once its only writer has gone, no monitor can change what every other one maps.
     frozen.process.kill().await;
     let saved = Saved { memory: files::read_only(written.memory)?, state: files::read_only(written.state)? };
-    Ok(Template { size, saved, disk: sealed_disk })
+    Ok(Template { size, saved, disk: sealed_disk, blank_disk })
+}
+
+/// The room for a resize. Linux keeps counters for each vCPU that it may ever have, which makes every pod larger.
+fn max_vcpus(vcpus: u8) -> Result<u8> {
+    let node = std::thread::available_parallelism()?.get().min(MAX_VCPUS.into()) as u8;
+    Ok(vcpus.saturating_mul(2).max(4).min(node).max(vcpus))
 }
 
 /// Makes an empty file a pod's writable disk. It needs no journal, since it never outlives its kernel.
 pub async fn format_disk(disk: &File) -> Result<()> {
-    disk.set_len(DISK_BYTES)?;
+    disk.set_len(DISK_SLOT_BYTES)?;
     let output = tokio::process::Command::new("mke2fs")
         .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0"])
         .args(["-O", "^has_journal,^resize_inode,^metadata_csum,uninit_bg,sparse_super2"])

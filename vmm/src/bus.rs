@@ -10,9 +10,9 @@ use tiffin_proto::Fd;
 use vm_memory::GuestMemoryMmap;
 
 use crate::console::{self, Console, ConsoleState};
-use crate::disk::{Images, Layered};
+use crate::disk::{self, Image, Layered, Volume};
 use crate::layout::{SERIAL_IRQ, SERIAL_PORTS, VIRTIO, VIRTIO_FIRST_IRQ, VIRTIO_STRIDE};
-use crate::virtio::{Balloon, Block, Device, Entropy, Mmio, MmioState, Net, Vsock, VsockState};
+use crate::virtio::{Balloon, Block, Device, Entropy, Files, Mmio, MmioState, Net, Vsock, VsockState};
 
 /// An edge-triggered line. KVM has taken the interrupt when `raise` returns, so a freeze cannot lose it.
 pub struct Interrupt {
@@ -29,8 +29,10 @@ impl Interrupt {
 
 pub struct Bus {
     console: Mutex<Console>,
-    pub disk: Slot<Block<Layered>>,
-    pub images: Slot<Block<Images>>,
+    pub disks: Slot<Block<Layered>>,
+    pub images: Slot<Block<Image>>,
+    pub volumes: Slot<Block<Volume>>,
+    pub files: Slot<Files>,
     net: Slot<Net>,
     vsock: Slot<Vsock>,
     entropy: Slot<Entropy>,
@@ -53,13 +55,20 @@ pub struct BusState {
     virtio: BTreeMap<String, MmioState>,
 }
 
+/// The part of the block devices that is frozen with a VM.
+#[derive(Default)]
+pub struct Storage {
+    pub disks: disk::Slots<Layered>,
+    pub images: disk::Slots<Image>,
+}
+
 /// What the devices stand on.
 pub struct Backends {
-    pub disk: Layered,
-    pub images: Images,
+    pub storage: Storage,
     pub tap: Option<Fd>,
     pub console: Fd,
     pub agent: Fd,
+    pub files: Fd,
 }
 
 impl Bus {
@@ -68,8 +77,10 @@ impl Bus {
         let serial_interrupt = Interrupt { vm: vm.clone(), line: SERIAL_IRQ };
         Ok(Self {
             console: Mutex::new(console::open(&state.console, serial_interrupt, host.console.into_inner()?)?),
-            disk: slots.take("disk", Block(host.disk))?,
-            images: slots.take("images", Block(host.images))?,
+            disks: slots.take("disks", Block(host.storage.disks))?,
+            images: slots.take("images", Block(host.storage.images))?,
+            volumes: slots.take("volumes", Block(disk::Slots::new()))?,
+            files: slots.take("files", Files::new(host.files.into_inner()?))?,
             net: slots.take("net", Net::new(host.tap.map(Fd::into_inner).transpose()?))?,
             vsock: slots.take("vsock", Vsock::new(&state.vsock, host.agent.into_inner()?))?,
             entropy: slots.take("entropy", Entropy)?,
@@ -78,8 +89,8 @@ impl Bus {
     }
 
     /// In the order of their addresses.
-    pub fn virtio(&self) -> [&Slot<dyn Device>; 6] {
-        [&self.disk, &self.images, &self.net, &self.vsock, &self.entropy, &self.balloon]
+    pub fn virtio(&self) -> [&Slot<dyn Device>; 8] {
+        [&self.disks, &self.images, &self.volumes, &self.files, &self.net, &self.vsock, &self.entropy, &self.balloon]
     }
 
     pub fn save(&self) -> BusState {
@@ -91,8 +102,8 @@ impl Bus {
     }
 
     /// Closes everything else.
-    pub fn into_disks(self) -> (Layered, Images) {
-        (self.disk.mmio.into_device().0, self.images.mmio.into_device().0)
+    pub fn into_storage(self) -> Storage {
+        Storage { disks: self.disks.mmio.into_device().0, images: self.images.mmio.into_device().0 }
     }
 
     pub fn kernel_arguments(&self) -> String {

@@ -10,10 +10,7 @@ pub const COMMAND_LINE: u64 = 0x2_0000;
 pub const MP_TABLE: u64 = 0x9_fc00;
 pub const HIGH_MEMORY: u64 = 1 << 20;
 
-/// RAM stops here, to leave room for devices, and goes on at [`ABOVE_GAP`].
-pub const GAP: u64 = 3 << 30;
-pub const ABOVE_GAP: u64 = 4 << 30;
-
+// The devices lie in the gap that RAM leaves.
 pub const VIRTIO: u64 = 0xd000_0000;
 pub const VIRTIO_STRIDE: u64 = 0x1000;
 pub const VIRTIO_FIRST_IRQ: u32 = 5;

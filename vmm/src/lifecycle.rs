@@ -1,18 +1,19 @@
 //! The states of a monitor process, and the requests that move it between them.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::{ForkResult, dup2_stderr, fork};
 use tiffin_proto::Fd;
 use tiffin_proto::channel::{self, Reply};
-use tiffin_proto::monitor::{Request, Resources, Saved, Seal};
+use tiffin_proto::monitor::{Change, Request, Resources, Saved, Seal, Top};
 
-use crate::bus::Backends;
-use crate::disk::{Images, Layered};
+use crate::bus::{Backends, Storage};
+use crate::disk::{Image, Layered, Volume};
 use crate::machine::{Machine, State};
 use crate::memory::Memory;
 
@@ -27,8 +28,7 @@ enum Phase {
 struct Frozen {
     memory: Memory,
     state: State,
-    disk: Layered,
-    images: Images,
+    storage: Storage,
 }
 
 /// How a request ended, unless it ended the process.
@@ -54,9 +54,10 @@ pub fn serve(mut owner: OwnedFd) -> Result<()> {
             Ok(Outcome::Answer(phase, result)) => {
                 answer(&owner, &result)?;
                 if let Phase::Running(machine) = &phase
-                    && let Err(error) = machine.bus.disk.mmio.with_device(|block| block.0.compact())
+                    && let Err(error) =
+                        machine.bus.disks.mmio.with_device(|block| block.0.values_mut().try_for_each(Layered::compact))
                 {
-                    crate::report(format_args!("cannot merge the disk's layers: {error}"));
+                    crate::report(format_args!("cannot merge a disk's layers: {error}"));
                 }
                 phase
             }
@@ -85,52 +86,89 @@ fn handle(phase: Phase, request: Request, owner: &OwnedFd) -> Result<Outcome> {
         Ok(Outcome::Answer(Phase::Running(machine), Ok(())))
     };
     match (phase, request) {
-        (Phase::New, Request::Boot { size, kernel, initrd, resources }) => {
-            let disk = Layered::new(resources.disk.clone().into_inner()?)?;
-            let (kvm, host) = backends(resources, disk, Images::default())?;
-            running(Machine::boot(size, kernel.into_inner()?, initrd.into_inner()?, kvm, host)?)
+        (Phase::New, Request::Boot { size, max_vcpus, kernel, initrd, resources }) => {
+            let storage = only_disk(resources.disks.get(&0).context("there is no disk")?.file.clone())?;
+            let (kvm, host) = backends(resources, storage)?;
+            running(Machine::boot(size, max_vcpus, kernel.into_inner()?, initrd.into_inner()?, kvm, host)?)
         }
         (Phase::New, Request::Load { saved, disk }) => {
             Ok(Outcome::Answer(Phase::Frozen(Box::new(Frozen::load(saved, disk)?)), Ok(())))
         }
-        (Phase::Frozen(frozen), Request::Thaw(resources)) => {
-            let Frozen { memory, state, mut disk, images } = *frozen;
-            disk.push(resources.disk.clone().into_inner()?)?;
-            let (kvm, host) = backends(resources, disk, images)?;
+        (Phase::Frozen(frozen), Request::Thaw(mut resources)) => {
+            let Frozen { memory, state, mut storage } = *frozen;
+            for (slot, disk) in &mut storage.disks {
+                push(disk, resources.disks.remove(slot).context("a disk has no top layer")?)?;
+            }
+            let (kvm, host) = backends(resources, storage)?;
             running(Machine::thaw(memory, &state, kvm, host)?)
         }
         (Phase::Frozen(frozen), Request::Save(saved)) => {
             let result = frozen.save(saved);
             Ok(Outcome::Answer(Phase::Frozen(frozen), result))
         }
-        (Phase::Frozen(frozen), Request::Freeze { channel, seal: None }) => Ok(match fork_here() {
+        (Phase::Frozen(frozen), Request::Freeze { channel, .. }) => Ok(match fork_here() {
             Ok(ForkResult::Child) => Outcome::Forked(frozen, channel),
             parent => Outcome::Answer(Phase::Frozen(frozen), parent.map(drop)),
         }),
-        (Phase::Running(machine), Request::Freeze { channel, seal: Some(seal) }) => freeze(machine, channel, seal),
-        (Phase::Running(machine), Request::Attach { slot, file }) => {
-            let result = machine.bus.images.mmio.with_device(|block| block.0.attach(slot, file.into_inner()?));
+        (Phase::Running(machine), Request::Freeze { channel, seals }) => freeze(machine, channel, seals),
+        (Phase::Running(mut machine), Request::Change(change)) => {
+            let result = apply(&mut machine, change);
             Ok(Outcome::Answer(Phase::Running(machine), result))
         }
         (phase, _) => Ok(Outcome::Answer(phase, Err(anyhow!("the monitor's state does not allow this request")))),
     }
 }
 
+fn apply(machine: &mut Machine, change: Change) -> Result<()> {
+    let bus = &machine.bus;
+    match change {
+        Change::AddImage { slot, file } => {
+            let image = Image(file.into_inner()?);
+            bus.images.mmio.with_device(|block| block.0.insert(slot.into(), image));
+        }
+        Change::SetVolume { slot, device } => {
+            let volume = Volume::new(device.into_inner()?);
+            bus.volumes.mmio.with_device(|block| block.0.insert(slot.into(), volume));
+        }
+        Change::AddDisk { slot, base, top } => {
+            let mut disk = Layered::new(base.into_inner()?);
+            push(&mut disk, top)?;
+            bus.disks.mmio.with_device(|block| block.0.insert(slot, disk));
+        }
+        Change::MoveDisk { slot, seal } => with_disk(machine, slot, |disk| {
+            disk.seal(seal.sealed.into_inner()?);
+            push(disk, seal.next)
+        })?,
+        Change::RemoveDisk { slot } => drop(bus.disks.mmio.with_device(|block| block.0.remove(&slot))),
+        Change::Grow { size, kvm } => machine.grow(size, kvm)?,
+    }
+    Ok(())
+}
+
+fn with_disk(machine: &Machine, slot: u32, work: impl FnOnce(&mut Layered) -> Result<()>) -> Result<()> {
+    machine.bus.disks.mmio.with_device(|block| work(block.0.get_mut(&slot).context("there is no such disk")?))
+}
+
 /// The source's pause. It copies page tables, and no guest memory.
-fn freeze(mut machine: Machine, channel: Fd, seal: Seal) -> Result<Outcome> {
-    let (sealed, next) = (seal.sealed.into_inner()?, seal.next.into_inner()?);
+fn freeze(mut machine: Machine, channel: Fd, seals: BTreeMap<u32, Seal>) -> Result<Outcome> {
+    ensure!(machine.bus.disks.mmio.with_device(|block| block.0.keys().eq(seals.keys())), "a disk has no seal");
     let vcpus = machine.park()?;
-    machine.bus.disk.mmio.with_device(|block| block.0.seal(sealed));
-    match machine.save(&vcpus).and_then(|state| Ok((state, fork_here()?))) {
+    let settled = machine.settle();
+    let mut tops = Vec::new();
+    for (slot, Seal { sealed, next }) in seals {
+        with_disk(&machine, slot, |disk| Ok(sealed.into_inner().map(|sealed| disk.seal(sealed))?))?;
+        tops.push((slot, next));
+    }
+    match settled.and_then(|()| Ok((machine.save(&vcpus)?, fork_here()?))) {
         Ok((state, ForkResult::Child)) => {
             // Standard output is the null device; standard error was the source's console log.
             let disowned = dup2_stderr(io::stdout()).map_err(Into::into).and_then(|()| machine.disown(vcpus));
             // An error must not be answered from here, since the channel is still the parent's.
-            let (memory, disk, images) = disowned.unwrap_or_else(|error| crate::exit_with(error));
-            Ok(Outcome::Forked(Box::new(Frozen { memory, state, disk, images }), channel))
+            let (memory, storage) = disowned.unwrap_or_else(|error| crate::exit_with(error));
+            Ok(Outcome::Forked(Box::new(Frozen { memory, state, storage }), channel))
         }
         parent => {
-            machine.bus.disk.mmio.with_device(|block| block.0.push(next))?;
+            tops.into_iter().try_for_each(|(slot, top)| with_disk(&machine, slot, |disk| push(disk, top)))?;
             machine.resume(vcpus)?;
             Ok(Outcome::Answer(Phase::Running(machine), parent.map(drop)))
         }
@@ -143,10 +181,18 @@ fn fork_here() -> Result<ForkResult> {
     unsafe { fork() }.context("cannot fork the monitor")
 }
 
-fn backends(resources: Resources, disk: Layered, images: Images) -> Result<(Fd, Backends)> {
-    let Resources { kvm, tap, console, agent, disk: _ } = resources;
+fn backends(resources: Resources, storage: Storage) -> Result<(Fd, Backends)> {
+    let Resources { kvm, tap, console, agent, files, disks: _ } = resources;
     dup2_stderr(&console)?;
-    Ok((kvm, Backends { disk, images, tap, console, agent }))
+    Ok((kvm, Backends { storage, tap, console, agent, files }))
+}
+
+fn only_disk(base: Fd) -> Result<Storage> {
+    Ok(Storage { disks: [(0, Layered::new(base.into_inner()?))].into(), ..Storage::default() })
+}
+
+fn push(disk: &mut Layered, top: Top) -> Result<()> {
+    disk.push(top.file.into_inner()?, top.limit)
 }
 
 impl Frozen {
@@ -158,13 +204,13 @@ impl Frozen {
         file.read_exact_at(&mut bytes, 0)?;
         let state: State = rmp_serde::from_slice(&bytes).context("the saved state is damaged")?;
         let memory = Memory::load(state.memory_bytes, &saved.memory.into_inner()?)?;
-        Ok(Self { memory, state, disk: Layered::new(disk.into_inner()?)?, images: Images::default() })
+        Ok(Self { memory, state, storage: only_disk(disk)? })
     }
 
     fn save(&self, saved: Saved) -> Result<()> {
-        if !self.disk.is_one_file() || !self.images.is_empty() {
-            bail!("only a VM with no images and one disk layer can be saved");
-        }
+        let (Storage { disks, images }, memory) = (&self.storage, &self.memory);
+        let is_blank = disks.keys().eq(&[0]) && disks[&0].is_one_file() && images.is_empty();
+        ensure!(is_blank && memory.bytes == memory.boot_bytes, "only a VM that is as it was booted can be saved");
         // SAFETY: a frozen process has no vCPU and no device.
         unsafe { self.memory.save(&saved.memory.into_inner()?) }?;
         Ok(saved.state.into_inner::<File>()?.write_all(&rmp_serde::to_vec_named(&self.state)?)?)

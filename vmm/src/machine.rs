@@ -1,11 +1,12 @@
 //! A running VM: KVM, the vCPU threads, and the loop that serves the devices.
 //!
-//! Devices work only inside [`Machine::run_until_readable`], and finish each request that they take.
-//! So outside it, with the vCPUs parked, nothing is in flight.
+//! Devices work only in that loop, and all but the file device finish each request that they take.
+//! So with the vCPUs parked and that one idle, nothing is in flight.
 
 use std::fs::File;
 use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{kvm_clock_data, kvm_irqchip, kvm_userspace_memory_region};
@@ -14,12 +15,11 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use serde::{Deserialize, Serialize};
 use tiffin_proto::Fd;
-use tiffin_proto::monitor::Size;
-use vm_memory::{GuestMemory, GuestMemoryRegion};
+use tiffin_proto::monitor::{Size, high_memory};
+use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion};
 
-use crate::bus::{Backends, Bus, BusState};
+use crate::bus::{Backends, Bus, BusState, Storage};
 use crate::cpu::{MAX_VCPUS, Vcpu, VcpuState, VcpuThread};
-use crate::disk::{Images, Layered};
 use crate::memory::Memory;
 use crate::virtio::Cause;
 use crate::{boot, layout};
@@ -28,10 +28,14 @@ use crate::{boot, layout};
 const FROM_HOST: u64 = 1 << 32;
 const CONTROL: u64 = u64::MAX;
 const RETRY_MILLISECONDS: u8 = 10;
+const FILE_SERVER_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct Machine {
     pub bus: Arc<Bus>,
     memory: Memory,
+    /// How many ranges of RAM KVM has been given.
+    memory_slots: u32,
+    max_vcpus: u8,
     vm: Arc<VmFd>,
     threads: Vec<VcpuThread>,
     events: Epoll,
@@ -41,6 +45,7 @@ pub struct Machine {
 #[derive(Serialize, Deserialize)]
 pub struct State {
     pub memory_bytes: u64,
+    max_vcpus: u8,
     clock: kvm_clock_data,
     interrupt_controllers: [kvm_irqchip; 3],
     vcpus: Vec<VcpuState>,
@@ -48,21 +53,24 @@ pub struct State {
 }
 
 impl Machine {
-    pub fn boot(size: Size, kernel: File, initrd: File, kvm: Fd, host: Backends) -> Result<Self> {
-        ensure!((1..=MAX_VCPUS).contains(&size.vcpus), "a VM has 1 to {MAX_VCPUS} vCPUs, not {}", size.vcpus);
+    pub fn boot(size: Size, max_vcpus: u8, kernel: File, initrd: File, kvm: Fd, host: Backends) -> Result<Self> {
+        let fits = (1..=max_vcpus).contains(&size.vcpus) && max_vcpus <= MAX_VCPUS;
+        ensure!(fits, "a VM has 1 to {MAX_VCPUS} vCPUs, not {} with room for {max_vcpus}", size.vcpus);
         let kvm = open_kvm(kvm)?;
-        let mut machine = Self::assemble(&kvm, Memory::new(size.memory)?, &BusState::default(), host)?;
+        let mut machine = Self::assemble(&kvm, Memory::new(size.memory)?, max_vcpus, &BusState::default(), host)?;
         let vcpus =
-            (0..size.vcpus).map(|id| Vcpu::new(&kvm, &machine.vm, id, size.vcpus)).collect::<Result<Vec<_>>>()?;
-        boot::prepare(machine.memory.guest, &vcpus[0].fd, size.vcpus, kernel, initrd, &machine.bus.kernel_arguments())?;
+            (0..size.vcpus).map(|id| Vcpu::new(&kvm, &machine.vm, id, max_vcpus)).collect::<Result<Vec<_>>>()?;
+        let arguments = format!("maxcpus={} {}", size.vcpus, machine.bus.kernel_arguments());
+        boot::prepare(machine.memory.guest, &vcpus[0].fd, max_vcpus, kernel, initrd, &arguments)?;
         machine.start(vcpus)?;
         Ok(machine)
     }
 
     /// Builds a new KVM VM over memory that this process already has.
     pub fn thaw(memory: Memory, state: &State, kvm: Fd, host: Backends) -> Result<Self> {
-        ensure!((1..=MAX_VCPUS.into()).contains(&state.vcpus.len()), "the state has {} vCPUs", state.vcpus.len());
-        let mut machine = Self::assemble(&open_kvm(kvm)?, memory, &state.bus, host)?;
+        let fits = (1..=state.max_vcpus.into()).contains(&state.vcpus.len()) && state.max_vcpus <= MAX_VCPUS;
+        ensure!(fits, "the state has {} vCPUs, and room for {}", state.vcpus.len(), state.max_vcpus);
+        let mut machine = Self::assemble(&open_kvm(kvm)?, memory, state.max_vcpus, &state.bus, host)?;
         let vm = &machine.vm;
         let vcpus = (0..).zip(&state.vcpus).map(|(id, vcpu)| Vcpu::restore(vm, id, vcpu));
         let vcpus = vcpus.collect::<Result<_>>().context("cannot restore a vCPU")?;
@@ -73,18 +81,10 @@ impl Machine {
         Ok(machine)
     }
 
-    fn assemble(kvm: &Kvm, memory: Memory, state: &BusState, host: Backends) -> Result<Self> {
+    fn assemble(kvm: &Kvm, memory: Memory, max_vcpus: u8, state: &BusState, host: Backends) -> Result<Self> {
         let vm = Arc::new(kvm.create_vm().context("KVM cannot create a VM")?);
         for (slot, region) in (0..).zip(memory.guest.iter()) {
-            let region = kvm_userspace_memory_region {
-                slot,
-                flags: 0,
-                guest_phys_addr: region.start_addr().0,
-                memory_size: region.len(),
-                userspace_addr: region.as_ptr() as u64,
-            };
-            // SAFETY: the regions do not overlap, and stay mapped until the process exits.
-            unsafe { vm.set_user_memory_region(region) }.context("KVM refuses the guest's RAM")?;
+            give_memory(&vm, slot, &memory, region.start_addr(), region.len())?;
         }
         vm.set_tss_address(layout::TSS)?;
         vm.create_irq_chip()?;
@@ -94,7 +94,29 @@ impl Machine {
         for (token, slot) in (0..).zip(bus.virtio()) {
             slot.mmio.connect(&vm, slot.address, &events, token, token | FROM_HOST)?;
         }
-        Ok(Self { bus: Arc::new(bus), memory, vm, threads: Vec::new(), events })
+        let memory_slots = memory.guest.num_regions() as u32;
+        Ok(Self { bus: Arc::new(bus), memory, memory_slots, max_vcpus, vm, threads: Vec::new(), events })
+    }
+
+    /// A new vCPU waits until the guest starts it.
+    pub fn grow(&mut self, size: Size, kvm: Fd) -> Result<()> {
+        ensure!(size.vcpus <= self.max_vcpus, "this VM has room for {} vCPUs, not {}", self.max_vcpus, size.vcpus);
+        if size.memory > self.memory.bytes {
+            let Memory { boot_bytes, bytes: before, .. } = self.memory;
+            self.memory.grow(size.memory)?;
+            let added = GuestAddress(high_memory(boot_bytes, before).end);
+            give_memory(&self.vm, self.memory_slots, &self.memory, added, size.memory - before)?;
+            self.memory_slots += 1;
+            self.bus.virtio().iter().for_each(|slot| slot.mmio.set_memory(self.memory.guest));
+        }
+        let kvm = open_kvm(kvm)?;
+        for id in self.threads.len() as u8..size.vcpus {
+            let vcpu = Vcpu::new(&kvm, &self.vm, id, self.max_vcpus)?;
+            let thread = VcpuThread::spawn(&vcpu)?;
+            thread.run(vcpu, self.bus.clone())?;
+            self.threads.push(thread);
+        }
+        Ok(())
     }
 
     fn start(&mut self, vcpus: Vec<Vcpu>) -> Result<()> {
@@ -108,32 +130,43 @@ impl Machine {
     }
 
     pub fn run_until_readable(&self) -> Result<()> {
+        while !self.turn(EpollTimeout::NONE)? {}
+        Ok(())
+    }
+
+    /// With the vCPUs parked, waits for the answers that the guest is still owed.
+    pub fn settle(&self) -> Result<()> {
+        let began = Instant::now();
+        while !self.bus.files.mmio.with_device(|files| files.is_idle()) {
+            ensure!(began.elapsed() < FILE_SERVER_DEADLINE, "a volume has not answered for {FILE_SERVER_DEADLINE:?}");
+            self.turn(RETRY_MILLISECONDS.into())?;
+        }
+        Ok(())
+    }
+
+    /// Serves the devices that have work, and says whether the control channel is readable.
+    fn turn(&self, patience: EpollTimeout) -> Result<bool> {
         let slots = self.bus.virtio();
         let mut events = [EpollEvent::empty(); 16];
-        loop {
-            let retrying = slots.iter().position(|slot| slot.mmio.wants_retry());
-            let timeout = retrying.map_or(EpollTimeout::NONE, |_| RETRY_MILLISECONDS.into());
-            let count = match self.events.wait(&mut events, timeout) {
-                Err(Errno::EINTR) => continue,
-                count => count?,
-            };
-            let tokens = events[..count].iter().map(EpollEvent::data);
-            let ready = tokens
-                .clone()
-                .filter(|&token| token != CONTROL)
-                .map(|token| (token as u32 as usize, if token & FROM_HOST == 0 { Cause::Guest } else { Cause::Host }));
-            for (index, cause) in ready.chain(retrying.filter(|_| count == 0).map(|index| (index, Cause::Retry))) {
-                let slot = slots[index];
-                match slot.mmio.process(cause) {
-                    Ok(true) => slot.interrupt.raise()?,
-                    Ok(false) => {}
-                    Err(error) => crate::report(format_args!("the {} device has stopped: {error:#}", slot.name)),
-                }
-            }
-            if tokens.into_iter().any(|token| token == CONTROL) {
-                return Ok(());
+        let retrying = slots.iter().position(|slot| slot.mmio.wants_retry());
+        let count = match self.events.wait(&mut events, retrying.map_or(patience, |_| RETRY_MILLISECONDS.into())) {
+            Err(Errno::EINTR) => return Ok(false),
+            count => count?,
+        };
+        let mut tokens = events[..count].iter().map(EpollEvent::data);
+        let ready = tokens
+            .clone()
+            .filter(|&token| token != CONTROL)
+            .map(|token| (token as u32 as usize, if token & FROM_HOST == 0 { Cause::Guest } else { Cause::Host }));
+        for (index, cause) in ready.chain(retrying.filter(|_| count == 0).map(|index| (index, Cause::Retry))) {
+            let slot = slots[index];
+            match slot.mmio.process(cause) {
+                Ok(true) => slot.interrupt.raise()?,
+                Ok(false) => {}
+                Err(error) => crate::report(format_args!("the {} device has stopped: {error:#}", slot.name)),
             }
         }
+        Ok(tokens.any(|token| token == CONTROL))
     }
 
     pub fn park(&mut self) -> Result<Vec<Vcpu>> {
@@ -150,7 +183,8 @@ impl Machine {
         let mut interrupt_controllers = [0, 1, 2].map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
         interrupt_controllers.iter_mut().try_for_each(|chip| self.vm.get_irqchip(chip))?;
         Ok(State {
-            memory_bytes: self.memory.guest.iter().map(GuestMemoryRegion::len).sum(),
+            memory_bytes: self.memory.bytes,
+            max_vcpus: self.max_vcpus,
             clock: self.vm.get_clock()?,
             interrupt_controllers,
             vcpus,
@@ -159,13 +193,20 @@ impl Machine {
     }
 
     /// For a forked child: closes and unmaps all that belongs to the parent's VM, and keeps what is frozen.
-    pub fn disown(self, parked: Vec<Vcpu>) -> Result<(Memory, Layered, Images)> {
+    pub fn disown(self, parked: Vec<Vcpu>) -> Result<(Memory, Storage)> {
         drop(parked);
         // The threads and their timers do not exist here, and a thread may have held its channel's lock.
         std::mem::forget(self.threads);
-        let (disk, images) = Arc::into_inner(self.bus).context("a parked vCPU still holds the bus")?.into_disks();
-        Ok((self.memory, disk, images))
+        Ok((self.memory, Arc::into_inner(self.bus).context("a parked vCPU still holds the bus")?.into_storage()))
     }
+}
+
+fn give_memory(vm: &VmFd, slot: u32, memory: &Memory, start: GuestAddress, bytes: u64) -> Result<()> {
+    let userspace_addr = memory.guest.get_slice(start, bytes as usize)?.ptr_guard().as_ptr() as u64;
+    let region =
+        kvm_userspace_memory_region { slot, flags: 0, guest_phys_addr: start.0, memory_size: bytes, userspace_addr };
+    // SAFETY: the range is guest RAM, which stays mapped until the process exits. KVM refuses an overlap.
+    unsafe { vm.set_user_memory_region(region) }.context("KVM refuses the guest's RAM")
 }
 
 fn open_kvm(fd: Fd) -> Result<Kvm> {

@@ -7,9 +7,8 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
+use tiffin_proto::monitor::{GAP, high_memory};
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
-
-use crate::layout::{ABOVE_GAP, GAP};
 
 const HUGE_PAGE: usize = 2 << 20;
 const PAGE: usize = 4096;
@@ -17,38 +16,49 @@ const MAX_BYTES: u64 = 1 << 40;
 const PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
 
-/// The mapping is never unmapped: a process has one, until it exits.
+/// The mapping has room for the largest guest. It is never unmapped: a process has one, until it exits.
 pub struct Memory {
     pub guest: &'static GuestMemoryMmap,
+    pub boot_bytes: u64,
+    pub bytes: u64,
     start: *mut u8,
-    length: usize,
 }
 
 impl Memory {
     pub fn new(bytes: u64) -> Result<Self> {
-        let length = bytes as usize;
-        ensure!(
-            (1..=MAX_BYTES).contains(&bytes) && length.is_multiple_of(HUGE_PAGE),
-            "{bytes} bytes of RAM is not a multiple of 2 MiB up to 1 TiB"
-        );
-        let flags = PRIVATE | libc::MAP_ANONYMOUS;
+        let (room, flags) = (MAX_BYTES as usize + HUGE_PAGE, PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new mapping, at an address of the kernel's choice.
-        let mapped = unsafe { libc::mmap(std::ptr::null_mut(), length + HUGE_PAGE, PROTECTION, flags, -1, 0) };
+        let mapped = unsafe { libc::mmap(std::ptr::null_mut(), room, libc::PROT_NONE, flags, -1, 0) };
         let mapped = Errno::result(mapped).context("cannot map guest RAM")?.cast::<u8>();
         // KVM uses a huge page only where the host and guest addresses are aligned alike.
         let start = mapped.wrapping_add(mapped.align_offset(HUGE_PAGE));
-        // SAFETY: advice about the new mapping. A host without huge pages refuses it, and is only slower.
-        unsafe { libc::madvise(start.cast(), length, libc::MADV_HUGEPAGE) };
+        let mut memory = Self { guest: Box::leak(Box::default()), boot_bytes: bytes, bytes: 0, start };
+        memory.grow(bytes).map(|()| memory)
+    }
 
-        let low = length.min(GAP as usize);
-        let parts = [(0, 0, low), (ABOVE_GAP, low, length - low)];
-        let regions = parts.into_iter().filter(|part| part.2 > 0).map(|(address, offset, length)| {
+    /// Replaces [`Self::guest`]. The old one stays valid, for the RAM that it has.
+    pub fn grow(&mut self, bytes: u64) -> Result<()> {
+        ensure!(
+            (self.bytes + 1..=MAX_BYTES).contains(&bytes) && bytes.is_multiple_of(HUGE_PAGE as u64),
+            "{bytes} bytes of RAM is not a multiple of 2 MiB, above the present size and up to 1 TiB"
+        );
+        let (added, length) = (self.start.wrapping_add(self.bytes as usize).cast(), (bytes - self.bytes) as usize);
+        // SAFETY: the range lies inside the mapping, and nothing refers to it yet.
+        Errno::result(unsafe { libc::mprotect(added, length, PROTECTION) }).context("cannot map guest RAM")?;
+        // SAFETY: advice about that range. A host without huge pages refuses it, and is only slower.
+        unsafe { libc::madvise(added, length, libc::MADV_HUGEPAGE) };
+
+        let low = self.boot_bytes.min(GAP);
+        let parts = [(0, 0..low), (low, high_memory(self.boot_bytes, bytes))];
+        let regions = parts.into_iter().filter(|(_, part)| !part.is_empty()).map(|(offset, part)| {
+            let (start, length) = (self.start.wrapping_add(offset as usize), (part.end - part.start) as usize);
             // SAFETY: the part lies inside the mapping, which is never unmapped.
-            let region = unsafe { MmapRegion::build_raw(start.add(offset), length, PROTECTION, flags) }?;
-            GuestRegionMmap::new(region, GuestAddress(address)).context("guest RAM overflows the address space")
+            let region = unsafe { MmapRegion::build_raw(start, length, PROTECTION, PRIVATE) }?;
+            GuestRegionMmap::new(region, GuestAddress(part.start)).context("guest RAM overflows the address space")
         });
-        let guest = GuestMemoryMmap::from_regions(regions.collect::<Result<_>>()?)?;
-        Ok(Self { guest: Box::leak(Box::new(guest)), start, length })
+        self.guest = Box::leak(Box::new(GuestMemoryMmap::from_regions(regions.collect::<Result<_>>()?)?));
+        self.bytes = bytes;
+        Ok(())
     }
 
     /// Maps the file's data privately. Its holes stay anonymous, so they get huge pages and fork quickly.
@@ -78,7 +88,7 @@ impl Memory {
     /// No vCPU or device may run over this memory meanwhile.
     pub unsafe fn save(&self, file: &File) -> Result<()> {
         // SAFETY: the mapping is readable, and the caller promises that nothing writes to it.
-        let bytes = unsafe { std::slice::from_raw_parts(self.start, self.length) };
+        let bytes = unsafe { std::slice::from_raw_parts(self.start, self.bytes as usize) };
         for (index, block) in bytes.chunks(HUGE_PAGE).enumerate() {
             if block.chunks(PAGE).any(|page| page != [0; PAGE]) {
                 file.write_all_at(block, (index * HUGE_PAGE) as u64).context("cannot write guest memory")?;
@@ -98,7 +108,7 @@ pub fn release(pages: &VolatileSlice) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use vm_memory::{Bytes, GuestMemory};
+    use vm_memory::{Address, Bytes, GuestMemory};
 
     use super::*;
 
@@ -107,6 +117,18 @@ mod tests {
         let memory = Memory::new(5 << 30).unwrap();
         assert!(!memory.guest.address_in_range(GuestAddress(GAP)));
         assert_eq!(memory.guest.last_addr().0, (6 << 30) - 1);
+    }
+
+    #[test]
+    fn added_ram_lies_above_the_gap_and_the_rest_stays() {
+        let mut memory = Memory::new(16 << 20).unwrap();
+        memory.guest.write_obj(7u64, GuestAddress(8)).unwrap();
+        memory.grow(144 << 20).unwrap();
+        memory.guest.write_obj(9u64, memory.guest.last_addr().unchecked_sub(7)).unwrap();
+        assert_eq!(memory.guest.last_addr().0, (4 << 30) + (128 << 20) - 1);
+        assert_eq!(memory.guest.read_obj::<u64>(GuestAddress(8)).unwrap(), 7);
+        assert!(!memory.guest.address_in_range(GuestAddress(16 << 20)));
+        assert!(memory.grow(16 << 20).is_err() && memory.grow(2 << 40).is_err());
     }
 
     #[test]

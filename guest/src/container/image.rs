@@ -1,42 +1,21 @@
 //! From layers on the image device to a container's root file system.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, umount2};
 use tiffin_proto::guest::Layer;
 
-use crate::boot::{DISK, mount};
+use crate::boot::mount;
+use crate::storage::{Disk, Partition};
 
 const DEVICE: &str = "/dev/vdb";
 /// Short, since all the layers of an image have to fit in one page of mount options.
 const LAYERS: &str = "/l";
 const ROOTS: &str = "/run/roots";
-
-/// The kernel's `blkpg_ioctl_arg`.
-#[repr(C)]
-struct PartitionRequest<'a> {
-    operation: i32,
-    flags: i32,
-    length: i32,
-    partition: &'a Partition,
-}
-
-/// The kernel's `blkpg_partition`.
-#[repr(C)]
-struct Partition {
-    start: u64,
-    length: u64,
-    number: i32,
-    unused_names: [u8; 128],
-}
-
-const ADD_PARTITION: i32 = 1;
-nix::ioctl_write_ptr_bad!(change_partition, nix::request_code_none!(0x12, 105), PartitionRequest);
 
 /// The slots that are mounted. A slot's contents never change.
 #[derive(Default)]
@@ -63,38 +42,34 @@ impl Image {
 }
 
 fn mount_layer(layer: &Layer, directory: &str) -> Result<()> {
-    let number = i32::from(layer.slot) + 1;
-    let partition = Partition { start: layer.offset, length: layer.length, number, unused_names: [0; _] };
-    let length = size_of::<Partition>() as i32;
-    let request = PartitionRequest { operation: ADD_PARTITION, flags: 0, length, partition: &partition };
-    let device = File::open(DEVICE)?;
-    // SAFETY: both structures have the layout that the call reads, and outlive it.
-    match unsafe { change_partition(device.as_raw_fd(), &request) } {
-        // An earlier attempt got this far.
-        Ok(_) | Err(Errno::EBUSY) => mount(&format!("{DEVICE}{number}"), directory, "erofs", MsFlags::MS_RDONLY, ""),
-        Err(error) => Err(error.into()),
-    }
+    let partition = Partition::of_slot(DEVICE, layer.slot, layer.offset, layer.length)?;
+    mount(&partition.path(), directory, "erofs", MsFlags::MS_RDONLY, "")
 }
 
-/// A writable layer on the disk, which dropping it removes, and the place where it is joined to an image.
+/// A writable layer on a disk, and the place where it is joined to an image.
 pub struct Rootfs {
     path: PathBuf,
-    writable: String,
+    /// For all that the container writes.
+    pub writable: PathBuf,
+    _disk: Rc<Disk>,
 }
 
 impl Rootfs {
-    pub fn new(number: u64) -> Result<Self> {
-        let rootfs = Self { path: format!("{ROOTS}/{number}").into(), writable: format!("{DISK}/containers/{number}") };
+    pub fn new(number: u64, disk: Rc<Disk>) -> Result<Self> {
+        let writable = disk.path.join(number.to_string());
+        let rootfs = Self { path: format!("{ROOTS}/{number}").into(), writable, _disk: disk };
         fs::create_dir_all(&rootfs.path)?;
         for part in ["upper", "work"] {
-            fs::create_dir_all(Path::new(&rootfs.writable).join(part)).context("cannot write to the pod's disk")?;
+            fs::create_dir_all(rootfs.writable.join(part)).context("cannot write to the container's disk")?;
         }
         Ok(rootfs)
     }
 
     pub fn mount(&self, lower: &str) -> Result<()> {
         // The disk is only ever read together with the memory that caches it, so a sync would gain nothing.
-        let options = format!("lowerdir={lower},upperdir={0}/upper,workdir={0}/work,volatile", self.writable);
+        // The layers are file systems of their own, and without `xino` their files would show as on other devices.
+        let options =
+            format!("lowerdir={lower},upperdir={0}/upper,workdir={0}/work,volatile,xino=on", self.writable.display());
         mount("overlay", &self.path, "overlay", MsFlags::empty(), &options)
     }
 
@@ -107,8 +82,6 @@ impl Drop for Rootfs {
     fn drop(&mut self) {
         // It may never have been mounted.
         let _ = umount2(&self.path, MntFlags::MNT_DETACH);
-        if let Err(error) = fs::remove_dir_all(&self.writable).and_then(|()| fs::remove_dir(&self.path)) {
-            eprintln!("tiffin-agent: cannot remove {}: {error}", self.writable);
-        }
+        let _ = fs::remove_dir(&self.path);
     }
 }

@@ -1,7 +1,7 @@
-//! What a container mounts from the rest of the guest: mirrors of host files, and the pod's scratch directories.
+//! What a container mounts from the rest of the guest: mirrors of host files, shares, and scratch directories.
 
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io::{Read, Seek, SeekFrom};
 use std::mem;
 use std::path::{Path, PathBuf};
@@ -10,11 +10,13 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::MsFlags;
 use tiffin_proto::guest::{Medium, Mount, Node, Scratch, Source};
 
+use super::image::Rootfs;
 use super::mounts::{Bind, rebind};
-use super::{check_name, mirror};
-use crate::boot::{DISK, mount};
+use super::{check_name, mirror, seed};
+use crate::boot::mount;
 use crate::identity::NOTICES;
 use crate::process::spawn::Child;
+use crate::storage::Storage;
 
 const MIRRORS: &str = "/run/mirrors";
 const MEMORY_SCRATCH: &str = "/run/scratch";
@@ -28,20 +30,27 @@ pub struct Volumes {
 }
 
 impl Volumes {
-    pub fn create(container: &str, mounts: &[Mount]) -> Result<Self> {
-        let mut volumes = Self { mirrors: Path::new(MIRRORS).join(container), binds: Vec::new() };
+    pub fn new(container: &str) -> Result<Self> {
+        let volumes = Self { mirrors: Path::new(MIRRORS).join(container), binds: Vec::new() };
         fs::create_dir_all(&volumes.mirrors)?;
-        volumes.replace(mounts, None)?;
         Ok(volumes)
     }
 
     /// Fills the sources, and changes what `init` has mounted if the container runs.
-    pub fn replace(&mut self, mounts: &[Mount], init: Option<&Child>) -> Result<()> {
+    pub fn replace(
+        &mut self,
+        mounts: &[Mount],
+        rootfs: &Rootfs,
+        storage: &mut Storage,
+        init: Option<&Child>,
+    ) -> Result<()> {
         let mut binds = vec![Bind { destination: NOTICES.into(), source: NOTICES.into(), read_only: true }];
         for Mount { destination, source, read_only } in mounts {
             let source = match source {
                 Source::Mirror(node) => self.fill_mirror(destination, node),
-                Source::Scratch(scratch) => prepare_scratch(scratch),
+                Source::Scratch(scratch) => prepare_scratch(scratch, storage),
+                Source::Share(name) => check_name(name).and_then(|()| storage.share(name, !read_only)),
+                Source::ImageVolume => prepare_image_volume(destination, rootfs),
             };
             let source = source.with_context(|| format!("cannot prepare the volume at {}", destination.display()))?;
             binds.push(Bind { destination: destination.clone(), source, read_only: *read_only });
@@ -90,9 +99,7 @@ impl Volumes {
 
     /// A clone's mirror takes the place of its source's, under the mount that is already there.
     fn mirror_path(&self, destination: &Path, node: &Node) -> PathBuf {
-        let mut hasher = DefaultHasher::new();
-        (destination, mem::discriminant(node)).hash(&mut hasher);
-        self.mirrors.join(hasher.finish().to_string())
+        self.mirrors.join(file_name((destination, mem::discriminant(node))))
     }
 }
 
@@ -104,10 +111,22 @@ impl Drop for Volumes {
     }
 }
 
-fn prepare_scratch(Scratch { name, medium, access, sub_path }: &Scratch) -> Result<PathBuf> {
+fn file_name(key: impl Hash) -> String {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(key).to_string()
+}
+
+fn prepare_image_volume(destination: &Path, rootfs: &Rootfs) -> Result<PathBuf> {
+    let path = rootfs.writable.join(file_name(destination));
+    if !path.exists() {
+        seed::copy(rootfs.path(), destination, &path)?;
+    }
+    Ok(path)
+}
+
+fn prepare_scratch(Scratch { name, medium, access, sub_path }: &Scratch, storage: &mut Storage) -> Result<PathBuf> {
     check_name(name)?;
     let root = match medium {
-        Medium::Disk => Path::new(DISK).join("scratch").join(name),
+        Medium::Disk { slot } => storage.lasting_disk(*slot)?.join("data"),
         Medium::Memory { .. } => Path::new(MEMORY_SCRATCH).join(name),
     };
     if !root.exists() {

@@ -15,14 +15,14 @@ use vm_memory::{Bytes, GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRe
 
 use crate::layout::*;
 
-/// Loads the kernel and points the first vCPU at it. `devices` are further kernel arguments.
+/// Loads the kernel and points the first vCPU at it. `arguments` are further ones for the kernel.
 pub fn prepare(
     memory: &GuestMemoryMmap,
     first: &VcpuFd,
-    vcpus: u8,
+    max_vcpus: u8,
     mut kernel: File,
     mut initrd: File,
-    devices: &str,
+    arguments: &str,
 ) -> Result<()> {
     let kernel = Elf::load(memory, None, &mut kernel, Some(GuestAddress(HIGH_MEMORY)))
         .context("cannot load the guest kernel, which has to be an uncompressed ELF file")?;
@@ -35,9 +35,9 @@ pub fn prepare(
         .read_exact_volatile_from(GuestAddress(initrd_address), &mut initrd, initrd_length as usize)
         .context("cannot load the guest's initrd")?;
 
-    let command_line = format!("{KERNEL_ARGUMENTS} {devices}\0");
+    let command_line = format!("{KERNEL_ARGUMENTS} {arguments}\0");
     memory.write_slice(command_line.as_bytes(), GuestAddress(COMMAND_LINE))?;
-    memory.write_slice(&mp_table::build(vcpus), GuestAddress(MP_TABLE))?;
+    memory.write_slice(&mp_table::build(max_vcpus), GuestAddress(MP_TABLE))?;
 
     let mut params = boot_params::default();
     params.hdr.type_of_loader = 0xff;

@@ -1,4 +1,4 @@
-//! The writable disk: sparse files, of which only the top one is written.
+//! A writable disk: sparse files, of which only the top one is written.
 //!
 //! A block lies at its own offset in whichever layer wrote it last. The map that says which one is
 //! ordinary memory, so `fork()` freezes it, and a read costs the same at any depth.
@@ -9,8 +9,10 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::fcntl::{FallocateFlags, fallocate};
+use tiffin_proto::monitor::{DISK_SLOT_BYTES, DISK_SLOTS};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_DISCARD;
 
 use super::{BLOCK, Disk};
 use crate::virtio::Buffers;
@@ -20,15 +22,14 @@ type LayerId = u16;
 /// Holds every block that no other layer does.
 const BASE: LayerId = 0;
 const BLOCKS_PER_PAGE: u64 = 2048;
-/// Bounds the map, at 2 bytes a block.
-const MAX_BYTES: u64 = 256 << 30;
 /// Bounds the open files of a VM that is frozen again and again.
 const MAX_LAYERS: usize = 32;
 
 pub struct Layered {
-    bytes: u64,
     layers: BTreeMap<LayerId, Layer>,
     top: LayerId,
+    /// How many bytes the top layer may hold.
+    limit: u64,
     map: BTreeMap<u64, Box<[LayerId; BLOCKS_PER_PAGE as usize]>>,
 }
 
@@ -40,10 +41,9 @@ struct Layer {
 
 impl Layered {
     /// Until the first [`Self::push`], writes go to `base`.
-    pub fn new(base: File) -> Result<Self> {
-        let bytes = base.metadata()?.len();
-        ensure!(bytes <= MAX_BYTES, "the disk is over {} GiB", MAX_BYTES >> 30);
-        Ok(Self { bytes, layers: [(BASE, Layer { file: base, blocks: 0 })].into(), top: BASE, map: BTreeMap::new() })
+    pub fn new(base: File) -> Self {
+        let layers = [(BASE, Layer { file: base, blocks: 0 })].into();
+        Self { layers, top: BASE, limit: DISK_SLOT_BYTES, map: BTreeMap::new() }
     }
 
     /// Swaps the top layer's file for the same one, opened read-only.
@@ -54,7 +54,8 @@ impl Layered {
     }
 
     /// Puts an empty file on top of a sealed disk.
-    pub fn push(&mut self, file: File) -> Result<()> {
+    pub fn push(&mut self, file: File, limit: u64) -> Result<()> {
+        self.limit = limit;
         self.top =
             (1..=LayerId::MAX).find(|id| !self.layers.contains_key(id)).context("the disk has too many layers")?;
         self.layers.insert(self.top, Layer { file, blocks: 0 });
@@ -101,7 +102,7 @@ impl Layered {
         }
     }
 
-    /// The files have no names, so the last VM to close one frees its space.
+    /// Sealed files have no names, so the last VM to close one frees its space.
     fn close_if_unused(&mut self, id: LayerId) {
         if id != BASE && id != self.top && self.layers[&id].blocks == 0 {
             self.layers.remove(&id);
@@ -110,11 +111,10 @@ impl Layered {
 }
 
 impl Disk for Layered {
-    const WRITABLE: bool = true;
-
-    fn bytes(&self) -> u64 {
-        self.bytes
-    }
+    const SLOTS: u32 = DISK_SLOTS;
+    const SLOT_BYTES: u64 = DISK_SLOT_BYTES;
+    // No flush: the disks end with their pod, so there is nothing to make durable.
+    const FEATURE: u32 = VIRTIO_BLK_F_DISCARD;
 
     fn read(&self, offset: u64, mut into: Buffers) -> io::Result<()> {
         let (mut block, end) = (offset / BLOCK, (offset + into.len() as u64) / BLOCK);
@@ -128,6 +128,9 @@ impl Disk for Layered {
     }
 
     fn write(&mut self, offset: u64, from: &mut Buffers) -> io::Result<()> {
+        if self.layers[&self.top].blocks * BLOCK > self.limit {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         let blocks = offset / BLOCK..(offset + from.len() as u64) / BLOCK;
         from.write_all_at(&self.layers[&self.top].file, offset)?;
         self.assign(blocks, self.top);
@@ -164,7 +167,7 @@ mod tests {
             let layers = disk.layers.iter().map(|(id, layer)| (*id, copy(layer))).collect();
             let mut clone = Layered { layers, map: disk.map.clone(), ..*disk };
             for disk in [disk, &mut clone] {
-                disk.push(tempfile::tempfile().unwrap()).unwrap();
+                disk.push(tempfile::tempfile().unwrap(), u64::MAX).unwrap();
                 disk.compact().unwrap();
                 assert!(disk.layers.len() <= MAX_LAYERS);
             }
@@ -181,11 +184,21 @@ mod tests {
     }
 
     #[test]
+    fn v3_a_top_layer_stops_at_its_limit_until_blocks_are_discarded() {
+        let mut disk = Layered::new(tempfile::tempfile().unwrap());
+        disk.push(tempfile::tempfile().unwrap(), BLOCK).unwrap();
+        let write = |disk: &mut Layered, block| disk.write(block * BLOCK, &mut [1; 4096].as_mut_slice().into()).is_ok();
+        assert_eq!([0, 1, 2].map(|block| write(&mut disk, block)), [true, true, false]);
+        disk.discard(0, BLOCK).unwrap();
+        assert!(write(&mut disk, 2));
+    }
+
+    #[test]
     fn every_relative_reads_only_its_own_history() {
         let mut rng = fastrand::Rng::with_seed(7);
         let base = tempfile::tempfile().unwrap();
         base.set_len(1 << 30).unwrap();
-        let mut family = vec![Modelled(Layered::new(base).unwrap(), [Some(0); BLOCKS])];
+        let mut family = vec![Modelled(Layered::new(base), [Some(0); BLOCKS])];
         let mut most_layers = 0;
         for _ in 0..3000 {
             let member = rng.usize(..family.len());

@@ -1,22 +1,29 @@
-//! What the two block devices store: the pod's writable disk, and its images.
+//! What lies in the slots of the three block devices: writable disks, image layers, and the node's block devices.
 
-mod images;
+mod image;
 mod layered;
+mod volume;
 
+use std::collections::BTreeMap;
 use std::io;
 
-pub use images::Images;
+pub use image::Image;
 pub use layered::Layered;
+pub use volume::Volume;
 
 use crate::virtio::Buffers;
 
 pub const BLOCK: u64 = 4096;
 
-/// Every range is whole blocks, inside the disk.
-pub trait Disk: Send {
-    const WRITABLE: bool;
+pub type Slots<D> = BTreeMap<u32, D>;
 
-    fn bytes(&self) -> u64;
+/// Every range is whole blocks, inside the slot.
+pub trait Disk: Send {
+    const SLOTS: u32;
+    const SLOT_BYTES: u64;
+    const BLOCK: u64 = BLOCK;
+    /// The virtio feature that tells the guest what it can do beyond reading, or that it cannot write.
+    const FEATURE: u32;
 
     fn read(&self, offset: u64, into: Buffers) -> io::Result<()>;
 
@@ -26,6 +33,10 @@ pub trait Disk: Send {
 
     /// What the range holds afterwards is unspecified.
     fn discard(&mut self, _offset: u64, _bytes: u64) -> io::Result<()> {
-        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -13,11 +13,11 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition,
 const ALWAYS: &[c_long] = &[
     // Descriptors that were handed over: disks, tap, sockets, the console log.
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev,
-    SYS_lseek, SYS_fallocate, SYS_ftruncate, SYS_close, SYS_dup2, SYS_dup3,
+    SYS_lseek, SYS_fallocate, SYS_ftruncate, SYS_fdatasync, SYS_close, SYS_dup2, SYS_dup3,
     // Lengths of files. With the root empty and unreadable, a path finds nothing.
     SYS_fstat, SYS_newfstatat, SYS_statx,
-    // The owner's channel, and the agent's stream.
-    SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_shutdown,
+    // The owner's channel, and the streams to the agent and the file server. All are connected.
+    SYS_recvfrom, SYS_sendto, SYS_recvmsg, SYS_sendmsg, SYS_shutdown,
     // The event loop.
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_eventfd2,
     // The allocator.

@@ -1,4 +1,4 @@
-//! A block device over a [`Disk`]. A request is on the host's side before it is acknowledged.
+//! A block device that is a row of slots, each with a [`Disk`] or empty. A request is on the host's side before it is acknowledged.
 
 use std::io;
 
@@ -8,30 +8,27 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::ring::RING_SIZE;
 use super::{Buffers, Cause, Chain, Description, Device, Ring};
-use crate::disk::{BLOCK, Disk};
+use crate::disk::{Disk, Slots};
 
 const SECTOR: u64 = 512;
 const MAX_DISCARD_SECTORS: u32 = 2 << 20;
 /// Four times the most that Linux asks for.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
-pub struct Block<D>(pub D);
+pub struct Block<D>(pub Slots<D>);
 
 impl<D: Disk> Device for Block<D> {
     fn describe(&self) -> Description {
-        // No flush: the disks end with their pod, so there is nothing to make durable.
-        let features: &[u32] = match D::WRITABLE {
-            true => &[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_DISCARD],
-            false => &[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_RO],
-        };
-        Description { kind: VIRTIO_ID_BLOCK, features, queues: 1, busy: true }
+        let features = const { &[VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_BLK_SIZE, D::FEATURE] };
+        // Few pods have a volume, the only kind that is flushed.
+        Description { kind: VIRTIO_ID_BLOCK, features, queues: 1, busy: D::FEATURE != VIRTIO_BLK_F_FLUSH }
     }
 
     fn config(&self) -> Vec<u8> {
-        let (segments, block) = (u32::from(RING_SIZE) - 2, BLOCK as u32);
+        let (segments, block) = (u32::from(RING_SIZE) - 2, D::BLOCK as u32);
         // From `size_max` to `discard_sector_alignment` of `virtio_blk_config`.
         let words = [0, segments, 0, block, 0, 0, 0, MAX_DISCARD_SECTORS, 1, block / SECTOR as u32];
-        (self.0.bytes() / SECTOR)
+        (u64::from(D::SLOTS) * D::SLOT_BYTES / SECTOR)
             .to_le_bytes()
             .into_iter()
             .chain(words.into_iter().flat_map(u32::to_le_bytes))
@@ -60,21 +57,24 @@ impl<D: Disk> Block<D> {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         match kind {
-            VIRTIO_BLK_T_IN => self.0.read(self.offset(sector, reply.len() as u64)?, reply),
-            VIRTIO_BLK_T_OUT => self.0.write(self.offset(sector, request.len() as u64)?, request),
+            VIRTIO_BLK_T_IN => self.find(sector, reply.len() as u64).and_then(|(disk, at)| disk.read(at, reply)),
+            VIRTIO_BLK_T_OUT => self.find(sector, request.len() as u64).and_then(|(disk, at)| disk.write(at, request)),
             VIRTIO_BLK_T_DISCARD => {
                 let [sector, sectors] = request.get::<[u64; 2]>()?;
                 let bytes = u64::from((sectors as u32).min(MAX_DISCARD_SECTORS)) * SECTOR;
-                self.0.discard(self.offset(sector, bytes)?, bytes)
+                self.find(sector, bytes).and_then(|(disk, at)| disk.discard(at, bytes))
             }
+            VIRTIO_BLK_T_FLUSH => self.0.values_mut().try_for_each(D::flush),
             _ => Err(io::ErrorKind::Unsupported.into()),
         }
     }
 
-    /// Accepts only whole blocks inside the disk.
-    fn offset(&self, sector: u64, bytes: u64) -> io::Result<u64> {
-        let inside = |offset: &u64| offset.checked_add(bytes).is_some_and(|end| end <= self.0.bytes());
-        let whole = |offset: &u64| (offset | bytes).is_multiple_of(BLOCK);
-        sector.checked_mul(SECTOR).filter(inside).filter(whole).ok_or(io::ErrorKind::InvalidInput.into())
+    /// Accepts only whole blocks inside one filled slot, and gives their offset there.
+    fn find(&mut self, sector: u64, bytes: u64) -> io::Result<(&mut D, u64)> {
+        let slot_sectors = D::SLOT_BYTES / SECTOR;
+        let offset = sector % slot_sectors * SECTOR;
+        let fits = offset + bytes <= D::SLOT_BYTES && (offset | bytes).is_multiple_of(D::BLOCK);
+        let disk = u32::try_from(sector / slot_sectors).ok().and_then(|slot| self.0.get_mut(&slot));
+        Ok((disk.filter(|_| fits).ok_or(io::ErrorKind::InvalidInput)?, offset))
     }
 }

@@ -48,9 +48,14 @@ impl<'a> Buffers<'a> {
         if self.length < size_of::<T>() {
             return Err(io::Error::other("a request is shorter than its header"));
         }
-        let (mut value, mut done) = (T::zeroed(), 0);
-        self.consume(size_of::<T>(), |slice| done += slice.copy_to(&mut value.as_mut_slice()[done..]));
+        let mut value = T::zeroed();
+        self.copy_to(value.as_mut_slice());
         Ok(value)
+    }
+
+    pub fn copy_to(&mut self, bytes: &mut [u8]) {
+        let mut done = 0;
+        self.consume(bytes.len(), |slice| done += slice.copy_to(&mut bytes[done..]));
     }
 
     /// Copies as many of the bytes as fit, and says how many.

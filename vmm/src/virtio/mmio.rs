@@ -87,6 +87,11 @@ impl<D: Device + ?Sized> Mmio<D> {
         work(&mut lock(&self.inner).device)
     }
 
+    /// For a guest whose RAM has grown.
+    pub fn set_memory(&self, memory: &'static GuestMemoryMmap) {
+        lock(&self.inner).rings.iter_mut().for_each(|ring| ring.memory = memory);
+    }
+
     pub fn wants_retry(&self) -> bool {
         let inner = lock(&self.inner);
         inner.is_live() && inner.device.wants_retry()

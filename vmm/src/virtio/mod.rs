@@ -6,6 +6,7 @@ mod balloon;
 mod block;
 mod buffers;
 mod entropy;
+mod files;
 mod mmio;
 mod net;
 mod ring;
@@ -20,6 +21,7 @@ pub use balloon::Balloon;
 pub use block::Block;
 pub use buffers::Buffers;
 pub use entropy::Entropy;
+pub use files::Files;
 pub use mmio::{Mmio, MmioState};
 pub use net::Net;
 use ring::{Chain, Ring};
@@ -62,6 +64,6 @@ pub trait Device: Send {
         false
     }
 
-    /// Does all that can be done now, and leaves no chain half taken. An error stops the device.
+    /// Does all that can be done now, and keeps no chain that a freeze does not wait for. An error stops the device.
     fn process(&mut self, rings: &mut [Ring], cause: Cause) -> Result<()>;
 }

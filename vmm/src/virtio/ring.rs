@@ -23,7 +23,7 @@ pub struct Chain {
 
 pub struct Ring {
     pub queue: Queue,
-    memory: &'static GuestMemoryMmap,
+    pub memory: &'static GuestMemoryMmap,
     /// The used index when this turn began.
     announced: u16,
     chains_left: u16,

@@ -5,13 +5,14 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 
 use tiffin_proto::guest::VSOCK_PORT;
+use tiffin_proto::monitor::DISK_SLOT_BYTES;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_NEEDS_RESET};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::*;
-use crate::disk::{Images, Layered};
+use crate::disk::{Image, Layered, Volume};
 use crate::memory::Memory;
 
 const RAM: u64 = 2 << 20;
@@ -108,9 +109,17 @@ impl<D: Device> Driver<D> {
 }
 
 fn disk() -> Block<Layered> {
-    let file = tempfile::tempfile().unwrap();
-    file.set_len(1 << 20).unwrap();
-    Block(Layered::new(file).unwrap())
+    first_slot(Layered::new)
+}
+
+fn first_slot<D>(disk: fn(std::fs::File) -> D) -> Block<D> {
+    Block([(0, disk(tempfile::tempfile().unwrap()))].into())
+}
+
+fn files() -> (Files, UnixStream) {
+    let (inner, server) = UnixStream::pair().unwrap();
+    inner.set_nonblocking(true).unwrap();
+    (Files::new(inner), server)
 }
 
 fn net() -> (Net, UnixDatagram) {
@@ -134,10 +143,31 @@ fn a_disk_keeps_blocks_and_refuses_what_is_outside_or_read_only() {
         assert_eq!(driver.block_request(VIRTIO_BLK_T_IN, sector), VIRTIO_BLK_S_OK);
         assert_eq!(driver.load(BUFFERS + 4096, 4096), [byte; 4096]);
     }
-    for sector in [1, 2048, u64::MAX - 7] {
+    for sector in [1, DISK_SLOT_BYTES / 512, u64::MAX - 7] {
         assert_eq!(driver.block_request(VIRTIO_BLK_T_OUT, sector), VIRTIO_BLK_S_IOERR);
     }
-    assert_eq!(Driver::new(Block(Images::default())).block_request(VIRTIO_BLK_T_OUT, 0), VIRTIO_BLK_S_IOERR);
+    assert_eq!(Driver::new(first_slot(Image)).block_request(VIRTIO_BLK_T_OUT, 0), VIRTIO_BLK_S_IOERR);
+}
+
+#[test]
+fn file_requests_are_relayed_in_order_however_the_replies_are_cut() {
+    let (device, mut server) = files();
+    let mut driver = Driver::new(device);
+    driver.store(BUFFERS, b"abc");
+    driver.offer(0, &[(BUFFERS, 1, 0)]);
+    driver.offer(1, &[(BUFFERS + 1, 2, NEXT), (BUFFERS + 100, 2, WRITE)]);
+    assert!(driver.completed(1).is_empty());
+    let mut requests = [0; 11];
+    server.read_exact(&mut requests).unwrap();
+    assert_eq!(&requests, b"\x01\0\0\0a\x02\0\0\0bc");
+
+    for byte in b"\0\0\0\0\x03\0\0\0xyz" {
+        assert!(driver.completed(1).is_empty() && !driver.mmio.with_device(|files| files.is_idle()));
+        server.write_all(&[*byte]).unwrap();
+    }
+    assert_eq!([0, 1].map(|queue| driver.completed(queue)), [[0], [2]]);
+    assert_eq!(driver.load(BUFFERS + 100, 3), b"xy\0");
+    assert!(driver.mmio.with_device(|files| files.is_idle()));
 }
 
 #[test]
@@ -241,7 +271,9 @@ fn e10_random_requests_and_register_writes_never_panic() {
         assert!((1..200).contains(&survivors.count()), "the input is always or never acceptable");
     }
     batter(disk);
-    batter(|| Block(Images::default()));
+    batter(|| first_slot(Image));
+    batter(|| first_slot(Volume::new));
+    batter(|| files().0);
     batter(|| net().0);
     batter(|| vsock(&VsockState::default()).0);
     batter(|| Entropy);

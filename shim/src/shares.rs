@@ -1,0 +1,129 @@
+//! The node's own storage that a pod uses: directories and files through a file server, and block devices.
+//!
+//! None of it is frozen, so a clone has to agree to share what its source can write.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
+use tiffin_files::{Options, ReadOnly, Server};
+use tiffin_proto::Fd;
+use tiffin_proto::node::VolumeUse;
+use tiffin_vm::Install;
+use tokio::sync::SetOnce;
+
+use crate::process::lock;
+
+pub struct Shares {
+    requests: Fd,
+    cgroup: PathBuf,
+    /// Started for the first share.
+    server: SetOnce<Server>,
+    served: tokio::sync::Mutex<HashMap<String, Served>>,
+    uses: Vec<VolumeUse>,
+    /// The names of the volumes that have been mounted writable.
+    written: Mutex<BTreeSet<String>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Served {
+    inode: (u64, u64),
+    options: Options,
+}
+
+impl Shares {
+    pub async fn new(requests: Fd, cgroup: &Path, uses: Vec<VolumeUse>, inherited: Option<Fd>) -> Result<Self> {
+        let (server, served, written) = Default::default();
+        let shares = Self { requests, cgroup: cgroup.into(), server, served, uses, written };
+        if inherited.is_some() {
+            shares.start(inherited).await?;
+        }
+        Ok(shares)
+    }
+
+    /// Gives the share's name in the guest, which depends on `key` and not on the pod. Containers that mount one
+    /// volume get one share, so that they see each other's locks and mappings. It is writable if any of them writes.
+    pub async fn serve(&self, key: &str, source: &Path, mut options: Options) -> Result<String> {
+        let kind = [options.follows_host_mounts, options.read_only == ReadOnly::Top].map(u8::from);
+        let name = hex::encode(&Sha256::new().chain_update(kind).chain_update(key).finalize()[..16]);
+        let mut served = self.served.lock().await;
+        let present = served.get(&name);
+        if present.is_some_and(|present| present.options.read_only == ReadOnly::No) {
+            options.read_only = ReadOnly::No;
+        }
+        let wanted = Served { inode: fs::metadata(source).map(|it| (it.dev(), it.ino()))?, options };
+        if present != Some(&wanted) {
+            if !self.server.initialized() {
+                self.start(None).await?;
+            }
+            self.server.wait().await.share(&name, source, options).await?;
+            served.insert(name.clone(), wanted);
+        }
+        Ok(name)
+    }
+
+    /// Notes that a container has a volume at `path`, and gives the volume's name.
+    /// Outside a pod's spec, that is the last part of the path.
+    pub fn note(&self, container: &str, path: &Path, writable: bool) -> String {
+        let declared = self.uses.iter().find(|it| it.container == container && it.path == path);
+        let last_part = || path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let name = declared.map_or_else(last_part, |it| it.volume.clone());
+        lock(&self.written).extend(writable.then(|| name.clone()));
+        name
+    }
+
+    pub fn check_fork(&self, agreed: &[String]) -> Result<()> {
+        let others: Vec<_> = lock(&self.written).iter().filter(|name| !agreed.contains(name)).cloned().collect();
+        ensure!(
+            others.is_empty(),
+            "its writable volumes {others:?} cannot be copied; to let both pods write to them, \
+             name them in the clone's annotation tiffin.dev/share-volumes"
+        );
+        Ok(())
+    }
+
+    /// For a clone's file server.
+    pub async fn save(&self) -> Result<Option<Fd>> {
+        match self.server.get() {
+            Some(server) => server.save().await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// The guest would wait for its answers for ever.
+    pub async fn server_exited(&self) {
+        self.server.wait().await.exited().await;
+    }
+
+    async fn start(&self, inherited: Option<Fd>) -> Result<()> {
+        let program = Install::beside_current_exe()?.file_server;
+        let server = Server::start(&program, self.requests.clone(), Some(&self.cgroup), inherited).await?;
+        ensure!(self.server.set(server).is_ok(), "the pod has a file server already");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn s9_a_fork_needs_consent_for_each_writable_volume_by_its_name() {
+        let uses = [("/a", "data"), ("/b/", "models")];
+        let uses =
+            uses.map(|(path, name)| VolumeUse { container: "main".into(), path: path.into(), volume: name.into() });
+        let shares =
+            Shares::new(Fd::new(tempfile::tempfile().unwrap()), Path::new(""), uses.into(), None).await.unwrap();
+        assert_eq!(shares.note("main", Path::new("/b"), false), "models");
+        shares.check_fork(&[]).unwrap();
+
+        shares.note("main", Path::new("/a"), true);
+        shares.note("outside", Path::new("/mnt/Cache"), true);
+        assert!(shares.check_fork(&["models".into()]).unwrap_err().to_string().contains(r#"["cache", "data"]"#));
+        shares.check_fork(&["data".into(), "cache".into()]).unwrap();
+    }
+}
