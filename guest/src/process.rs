@@ -1,29 +1,37 @@
-//! A process of a container, and the flow of its input, output and exit.
+//! A process of a container, from its launch to the report of its exit.
 
+mod connection;
+mod flow;
 pub mod spawn;
 mod stdio;
 mod table;
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::fs;
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::{fs, mem};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::signal::SigSet;
+use nix::sys::prctl;
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
-use nix::unistd::{Pid, write};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use nix::unistd::Pid;
 use tiffin_proto::channel;
-use tiffin_proto::guest::{Answer, Control, Event, Exit, MAX_CHUNK, Output, WINDOW, cost, oci};
+use tiffin_proto::guest::{Answer, Control, Event, Exit, Output, oci};
 
+use self::flow::Flow;
 use self::spawn::{Child, Place, spawn};
 pub use self::stdio::ChildStdio;
-use self::stdio::{Report, Source, Stdio};
+use self::stdio::{Report, Stdio};
 pub use self::table::Processes;
 use crate::host::Host;
+
+/// How long the exit waits for children that still write, such as a `tee`. A daemon would hold it up for ever.
+const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Process {
     pid: Pid,
@@ -32,28 +40,17 @@ pub struct Process {
     wants_stdin: bool,
     /// Open until the program runs.
     reports: Option<OwnedFd>,
-    stdio: Stdio,
-    /// Without one the output is discarded, so that a writer neither blocks nor dies.
-    session: Option<Session>,
+    /// The process's side of its terminal, which would hang up if the process closed its streams.
+    terminal: Option<OwnedFd>,
+    flow: Flow,
     exit: Option<Exit>,
+    grace: Grace,
 }
 
-/// The host's interest in a process.
-struct Session {
-    id: u64,
-    output_credit: usize,
-    /// Chunks of input, with how much of the first has been written.
-    input: VecDeque<Vec<u8>>,
-    written: usize,
-    input_closed: bool,
-    /// The cost of input that has been written and not yet credited.
-    consumed: usize,
-}
-
-impl Session {
-    fn new(id: u64) -> Self {
-        Self { id, output_credit: WINDOW, input: VecDeque::new(), written: 0, input_closed: false, consumed: 0 }
-    }
+enum Grace {
+    Unused,
+    Running(TimerFd),
+    Over,
 }
 
 impl Process {
@@ -71,7 +68,8 @@ impl Process {
             socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         let is_init = !place.namespaces.is_empty();
         let child = spawn(place, || {
-            let Err(error) = leave_agent(spec).and_then(|()| enter(ChildStdio { pipes, reports: &child_reports }));
+            let stdio = ChildStdio { pipes, has_input: stdin, is_console: is_init, reports: &child_reports };
+            let Err(error) = leave_agent(spec).and_then(|()| enter(stdio));
             let _ = channel::send(child_reports.as_fd(), &Report::Failed(format!("{error:#}")));
         })?;
         let process = Self {
@@ -80,9 +78,10 @@ impl Process {
             is_init,
             wants_stdin: stdin,
             reports: Some(reports),
-            stdio: stdio.unwrap_or_default(),
-            session: Some(Session::new(id)),
+            terminal: None,
+            flow: Flow::new(id, stdio.unwrap_or_default()),
             exit: None,
+            grace: Grace::Unused,
         };
         Ok((child, process))
     }
@@ -100,8 +99,9 @@ impl Process {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}
             report => match report? {
                 Report::Failed(sentence) => bail!(sentence),
-                Report::Terminal(master) => {
-                    self.stdio = Stdio::terminal(master.into_inner()?, self.wants_stdin)?;
+                Report::Terminal { master, slave } => {
+                    self.flow.stdio = Stdio::duplex(master.as_fd(), self.wants_stdin)?;
+                    self.terminal = Some(slave.into_inner()?);
                     self.reports = Some(reports);
                 }
             },
@@ -111,113 +111,89 @@ impl Process {
 
     pub fn exited(&mut self, exit: Exit) {
         self.exit = Some(exit);
-        self.stdio.input = None;
+        self.flow.stdio.input = None;
     }
 
-    fn may_read(&self) -> bool {
-        let has_credit = |session: &Session| session.output_credit >= MAX_CHUNK + cost(&[]);
-        self.reports.is_none() && self.session.as_ref().is_none_or(has_credit)
+    /// What ends the present stage: the launch, or the grace.
+    fn awaited(&self) -> Option<BorrowedFd<'_>> {
+        match &self.grace {
+            Grace::Running(timer) => Some(timer.as_fd()),
+            Grace::Unused | Grace::Over => self.reports.as_ref().map(AsFd::as_fd),
+        }
     }
 
     fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let outputs = self.stdio.outputs.iter().flatten().map(|source| &source.fd).filter(|_| self.may_read());
-        let has_input = self.session.as_ref().is_some_and(|session| !session.input.is_empty());
-        let input = self.stdio.input.iter().filter(move |_| has_input);
-        let readable = self.reports.iter().chain(outputs).map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
-        readable.chain(input.map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLOUT)))
+        let flow = self.flow.interests().filter(|_| self.reports.is_none());
+        flow.chain(self.awaited().map(|fd| PollFd::new(fd, PollFlags::POLLIN)))
     }
 
     fn pump(&mut self, ready: &[RawFd], buffer: &mut [u8], host: &mut Host) {
-        let is_ready = |fd: &OwnedFd| ready.contains(&fd.as_raw_fd());
-        if self.reports.as_ref().is_some_and(is_ready) {
+        let is_due = self.awaited().is_some_and(|fd| ready.contains(&fd.as_raw_fd()));
+        if self.reports.is_none() {
+            if is_due {
+                self.grace = Grace::Over;
+            }
+            self.flow.pump(ready, buffer, host);
+        } else if is_due {
             let launched = self.take_report();
-            if let Some(session) = self.session.as_ref().filter(|_| self.reports.is_none()) {
-                let id = session.id;
-                self.session.take_if(|_| launched.is_err());
+            if let Some(id) = self.flow.id().filter(|_| self.reports.is_none()) {
+                if launched.is_err() {
+                    self.flow.detach();
+                }
                 host.answer(id, launched.map(|()| Answer::Nothing));
             }
         }
-        if self.stdio.input.as_ref().is_some_and(is_ready) {
-            self.feed(host);
-        }
-        for index in 0..self.stdio.outputs.len() {
-            if self.may_read() && self.stdio.outputs[index].as_ref().is_some_and(|source| is_ready(&source.fd)) {
-                self.forward(index, buffer, host);
-            }
-        }
-    }
-
-    fn forward(&mut self, index: usize, buffer: &mut [u8], host: &mut Host) {
-        let Some(chunk) = self.stdio.outputs[index].as_mut().and_then(|source| source.read(buffer)) else {
-            self.stdio.outputs[index] = None;
-            return;
-        };
-        if let Some(session) = self.session.as_mut().filter(|_| !chunk.is_empty()) {
-            session.output_credit -= cost(chunk);
-            host.send(session.id, Event::Output([Output::Stdout, Output::Stderr][index](chunk.to_vec())));
-        }
-    }
-
-    fn feed(&mut self, host: &mut Host) {
-        let (Some(session), Some(input)) = (&mut self.session, &self.stdio.input) else { return };
-        while let Some(chunk) = session.input.front() {
-            match write(input, &chunk[session.written..]) {
-                Ok(length) => session.written += length,
-                Err(Errno::EAGAIN) => break,
-                // Nobody reads it any more.
-                Err(_) => session.written = chunk.len(),
-            }
-            if session.written == chunk.len() {
-                session.consumed += cost(chunk);
-                session.written = 0;
-                session.input.pop_front();
-            }
-        }
-        if session.consumed >= WINDOW / 2 {
-            host.send(session.id, Event::Credit(mem::take(&mut session.consumed)));
-        }
-        self.stdio.input.take_if(|_| session.input_closed && session.input.is_empty());
     }
 
     fn control(&mut self, control: Control) {
-        let Some(session) = &mut self.session else { return };
-        match control {
-            Control::Stdin(chunk) => session.input.push_back(chunk),
-            Control::CloseStdin => {
-                session.input_closed = true;
-                self.stdio.input.take_if(|_| session.input.is_empty());
-            }
-            Control::Credit(credit) => session.output_credit += credit,
-            Control::Resize { rows, columns } => self.stdio.resize(rows, columns),
-            Control::Signal(number) if self.exit.is_none() => drop(signal(self.pid, number)),
-            Control::Signal(_) => {}
-            Control::Detach => (self.session, self.stdio.input) = (None, None),
+        let Control::Signal(number) = control else { return self.flow.control(control) };
+        if number == libc::SIGKILL {
+            self.grace = Grace::Over;
+        }
+        if self.exit.is_none() {
+            let _ = signal(self.pid, number);
         }
     }
 
     /// Reports an exit once the output before it has gone, and says whether nothing is left to do.
-    /// A child that keeps the output open delays the exit by at most one pipe's worth.
     fn finish(&mut self, buffer: &mut [u8], host: &mut Host) -> bool {
         let Some(exit) = self.exit.filter(|_| self.reports.is_none()) else { return false };
-        if let Some(id) = self.session.as_ref().map(|session| session.id) {
-            for index in 0..self.stdio.outputs.len() {
-                while self.stdio.outputs[index].as_mut().is_some_and(Source::has_backlog) {
-                    if !self.may_read() {
-                        return false;
-                    }
-                    self.forward(index, buffer, host);
-                }
+        if self.terminal.take().is_some() {
+            // A terminal ends with its session's leader.
+            self.grace = Grace::Over;
+        }
+        if let Some(id) = self.flow.id() {
+            if !self.flow.drain(buffer, host) || self.flow.has_output() && self.grace.lasts() {
+                return false;
             }
             host.send(id, Event::Output(Output::Exit(exit)));
-            self.session = None;
+            self.flow.detach();
+            self.grace = Grace::Over;
         }
-        self.stdio.outputs.iter().all(Option::is_none)
+        !self.flow.has_output()
+    }
+}
+
+impl Grace {
+    /// The first call starts it.
+    fn lasts(&mut self) -> bool {
+        if let Self::Unused = self {
+            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC).and_then(|timer| {
+                timer.set(Expiration::OneShot(GRACE.into()), TimerSetTimeFlags::empty()).map(|()| timer)
+            });
+            *self = timer.map_or(Self::Over, Self::Running);
+        }
+        matches!(self, Self::Running(_))
     }
 }
 
 /// Sheds what a child has from the agent and must not keep.
 fn leave_agent(spec: &oci::Process) -> Result<()> {
+    // The container's processes can see this one, which still has the agent's descriptors.
+    prctl::set_dumpable(false)?;
     SigSet::empty().thread_set_mask()?;
+    // SAFETY: no handler is installed.
+    unsafe { signal::signal(Signal::SIGPIPE, SigHandler::SigDfl) }?;
     if let Some(score) = spec.oom_score_adj() {
         fs::write("/proc/self/oom_score_adj", score.to_string()).context("cannot set the OOM score")?;
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use containerd_shim::asynchronous::io::Stdio;
 use tiffin_proto::guest::{Exit, Output};
 use tiffin_vm::agent::{Handle, Process};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::{OpenOptions, Receiver, Sender};
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -42,8 +42,10 @@ impl Fifos {
         let Self { stdin, mut stdout, mut stderr } = self;
         let handle = process.handle();
         let input = async {
-            // An error means that the process takes no more input.
-            let _ = copy_input(stdin, &handle).await;
+            if let Some(stdin) = stdin {
+                // An error means that the process takes no more input.
+                let _ = copy_input(stdin, &handle).await;
+            }
             std::future::pending().await
         };
         let output = async {
@@ -62,10 +64,9 @@ impl Fifos {
     }
 }
 
-async fn copy_input(fifo: Option<Receiver>, process: &Handle) -> Result<()> {
-    let Some(mut fifo) = fifo else { return Ok(()) };
+pub async fn copy_input(mut input: impl AsyncRead + Unpin, process: &Handle) -> Result<()> {
     let mut chunk = Vec::with_capacity(INPUT_CHUNK);
-    while fifo.read_buf(&mut chunk).await? > 0 {
+    while input.read_buf(&mut chunk).await? > 0 {
         process.write_stdin(&chunk).await?;
         chunk.clear();
     }

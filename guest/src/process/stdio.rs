@@ -1,17 +1,19 @@
 //! The descriptors between the agent and a process: pipes, or a terminal that the process makes itself.
 
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::mount::{MsFlags, mount};
 use nix::pty::{OpenptyResult, Winsize, openpty};
-use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, fchown, pipe2, read, setsid};
+use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, fchown, pipe2, read, setsid, ttyname};
 use serde::{Deserialize, Serialize};
 use tiffin_proto::guest::oci;
 use tiffin_proto::{Fd, channel};
 
+const CONSOLE: &str = "/dev/console";
 /// More than the kernel buffers for a terminal.
 const TERMINAL_CAPACITY: usize = 128 << 10;
 
@@ -21,7 +23,7 @@ nix::ioctl_write_ptr_bad!(set_window_size, libc::TIOCSWINSZ, Winsize);
 /// What a new process tells the agent. Its socket closes when its program starts.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    Terminal(Fd),
+    Terminal { master: Fd, slave: Fd },
     Failed(String),
 }
 
@@ -37,6 +39,10 @@ pub struct Stdio {
 pub struct ChildStdio<'a> {
     /// None for a terminal.
     pub pipes: Option<[OwnedFd; 3]>,
+    /// Otherwise its input is the guest's own `/dev/null`.
+    pub has_input: bool,
+    /// A terminal is also to be the container's `/dev/console`.
+    pub is_console: bool,
     pub reports: &'a OwnedFd,
 }
 
@@ -57,9 +63,10 @@ impl Stdio {
         Ok((Self { input: input.map(non_blocking).transpose()?, outputs }, [child_input, child_stdout, child_stderr]))
     }
 
-    pub fn terminal(master: OwnedFd, stdin: bool) -> Result<Self> {
-        let input = stdin.then(|| master.try_clone()).transpose()?;
-        Ok(Self { input, outputs: [Some(Source::new(master)?), None] })
+    /// For a terminal or a socket, which carries both directions.
+    pub fn duplex(fd: BorrowedFd, stdin: bool) -> Result<Self> {
+        let input = stdin.then(|| fd.try_clone_to_owned()).transpose()?;
+        Ok(Self { input, outputs: [Some(Source::new(fd.try_clone_to_owned()?)?), None] })
     }
 
     /// Does nothing to pipes.
@@ -72,26 +79,42 @@ impl Stdio {
 }
 
 impl ChildStdio<'_> {
-    /// Makes these the standard streams of a new session. A terminal comes from the container's own `/dev/pts`.
-    pub fn connect(self, process: &oci::Process) -> Result<()> {
+    /// Makes these the standard streams of a new session, and closes all that is the agent's.
+    pub fn connect(mut self, process: &oci::Process) -> Result<()> {
         setsid()?;
-        let streams = match self.pipes {
-            Some(pipes) => pipes,
-            None => {
-                let size = process.console_size().map(|size| window(size.height() as u16, size.width() as u16));
-                let OpenptyResult { master, slave } = openpty(&size, None).context("cannot open a terminal")?;
-                // SAFETY: the call takes a plain number.
-                unsafe { set_controlling_terminal(slave.as_raw_fd(), 0) }?;
-                channel::send(self.reports.as_fd(), &Report::Terminal(Fd::new(master)))?;
-                [slave.try_clone()?, slave.try_clone()?, slave]
-            }
+        let (streams, foreign) = match self.pipes.take() {
+            Some(pipes) => (pipes, usize::from(!self.has_input)),
+            None => (self.open_terminal(process).context("cannot open a terminal")?, 0),
         };
         if let uid @ 1.. = process.user().uid() {
             // So that the user can open /dev/stdout and its like.
-            streams.iter().try_for_each(|stream| fchown(stream, Some(uid.into()), None))?;
+            streams[foreign..].iter().try_for_each(|stream| fchown(stream, Some(uid.into()), None))?;
         }
         let [input, output, error] = streams;
-        Ok(dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(error))?)
+        dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(error))?;
+        // Or a command or working directory under /proc/self/fd would lead out of the container.
+        let kept = self.reports.as_raw_fd();
+        // SAFETY: what owns the other descriptors is never used or dropped again, since the caller execs or exits.
+        unsafe {
+            libc::syscall(libc::SYS_close_range, 3, kept - 1, 0);
+            libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, 0);
+        }
+        Ok(())
+    }
+
+    /// It comes from the container's own `/dev/pts`.
+    fn open_terminal(&self, process: &oci::Process) -> Result<[OwnedFd; 3]> {
+        let size = process.console_size().map(|size| window(size.height() as u16, size.width() as u16));
+        let OpenptyResult { master, slave } = openpty(&size, None)?;
+        // SAFETY: the call takes a plain number.
+        unsafe { set_controlling_terminal(slave.as_raw_fd(), 0) }?;
+        if self.is_console {
+            File::create(CONSOLE)?;
+            mount(Some(&ttyname(&slave)?), CONSOLE, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+        }
+        let streams = [slave.try_clone()?, slave.try_clone()?, slave.try_clone()?];
+        channel::send(self.reports.as_fd(), &Report::Terminal { master: Fd::new(master), slave: Fd::new(slave) })?;
+        Ok(streams)
     }
 }
 
