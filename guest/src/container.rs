@@ -5,6 +5,7 @@ mod enter;
 mod image;
 mod mirror;
 mod mounts;
+mod seccomp;
 mod seed;
 mod volumes;
 
@@ -20,6 +21,7 @@ use tiffin_proto::guest::{self, Command, Exit, PidNamespace, oci};
 pub use self::devices::DeviceFilter;
 pub use self::image::Image;
 use self::image::Rootfs;
+use self::seccomp::Filter;
 use self::volumes::Volumes;
 use crate::cgroup::Cgroup;
 use crate::process::spawn::{Child, Place};
@@ -27,10 +29,18 @@ use crate::process::{self, Process};
 use crate::storage::{Disk, Storage};
 use crate::thrashing::Watch;
 
+/// Besides the PID namespace. The first process may have left those of the pod for its own.
+const JOINED_BY_EXEC: CloneFlags = CloneFlags::CLONE_NEWNS
+    .union(CloneFlags::CLONE_NEWCGROUP)
+    .union(CloneFlags::CLONE_NEWNET)
+    .union(CloneFlags::CLONE_NEWIPC)
+    .union(CloneFlags::CLONE_NEWUTS);
+
 /// Dropping it removes its files and its cgroup.
 pub struct Container {
     name: String,
     spec: oci::Spec,
+    filter: Option<Filter>,
     pub pid_namespace: PidNamespace,
     pub state: State,
     pub cgroup: Cgroup,
@@ -69,6 +79,7 @@ impl Container {
         let guest::Container { name, spec, mounts, pid_namespace, disk: _ } = definition;
         let Berth { mut cgroup, rootfs } = berth;
         check_name(&name)?;
+        let filter = Filter::of(&spec)?;
         let resources = resources(&spec);
         cgroup.limit(&resources)?;
         if !devices::is_privileged(&spec) {
@@ -80,6 +91,7 @@ impl Container {
         Ok(Self {
             name,
             spec,
+            filter,
             pid_namespace,
             state: State::Created,
             cgroup,
@@ -105,7 +117,7 @@ impl Container {
         let process = self.main_process()?;
         Process::launch(id, &self.name, place, process, stdin, |stdio| {
             mounts::build(&self.spec, self.rootfs.path(), self.volumes.binds())?;
-            enter::run(&self.spec, process, stdio)
+            enter::run(self.filter.as_ref(), process, stdio)
         })
     }
 
@@ -123,9 +135,8 @@ impl Container {
         };
         let place = Place { cgroup: Some(self.cgroup.as_fd()), namespaces: CloneFlags::empty(), neighbour: Some(init) };
         let (_, process) = Process::launch(id, &self.name, place, &process, stdin, |stdio| {
-            setns(&init.pidfd, CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP)
-                .context("cannot enter the container")?;
-            enter::run(&self.spec, &process, stdio)
+            setns(&init.pidfd, JOINED_BY_EXEC).context("cannot enter the container")?;
+            enter::run(self.filter.as_ref(), &process, stdio)
         })?;
         Ok(process)
     }

@@ -4,22 +4,25 @@
 //! fewer system calls than resolving each path from the outside.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use libcontainer::rootfs::utils::{default_devices, parse_mount, to_sflag};
+use libcontainer::rootfs::utils::parse_mount;
 use libcontainer::syscall::Syscall;
 use libcontainer::syscall::linux::LinuxSyscall;
+use nix::NixPath;
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::CloneFlags;
-use nix::sys::stat::{Mode, makedev, mknod, umask};
+use nix::sys::stat::{Mode, umask};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use tiffin_proto::guest::oci;
 
+use super::devices::Node;
 use crate::process::spawn::Child;
 
 const NONE: Option<&str> = None;
@@ -45,16 +48,17 @@ struct Detached<'a>(&'a Bind, File);
 /// Fills the caller's new mount namespace, and leaves it nothing but `rootfs`.
 pub fn build(spec: &oci::Spec, rootfs: &Path, binds: &[Bind]) -> Result<()> {
     let binds = binds.iter().map(Detached::open).collect::<Result<Vec<_>>>()?;
+    let devices = Node::all(spec)?;
     LinuxSyscall.pivot_rootfs(rootfs)?;
     for mount in spec.mounts().iter().flatten() {
         mount_kernel_filesystem(mount).with_context(|| format!("cannot mount {}", mount.destination().display()))?;
     }
-    let linux = spec.linux().as_ref();
-    fill_dev(linux.and_then(|linux| linux.devices().as_deref()).unwrap_or_default())?;
+    fill_dev(&devices)?;
     binds.into_iter().try_for_each(Detached::attach)?;
     if let Some(cwd) = spec.process().as_ref().map(oci::Process::cwd) {
         fs::create_dir_all(cwd).with_context(|| format!("cannot make the working directory {}", cwd.display()))?;
     }
+    let linux = spec.linux().as_ref();
     for path in linux.and_then(|linux| linux.readonly_paths().as_ref()).into_iter().flatten() {
         protect(path).with_context(|| format!("cannot make {path} read-only"))?;
     }
@@ -62,7 +66,7 @@ pub fn build(spec: &oci::Spec, rootfs: &Path, binds: &[Bind]) -> Result<()> {
         mask(path).with_context(|| format!("cannot mask {path}"))?;
     }
     if spec.root().as_ref().and_then(oci::Root::readonly) == Some(true) {
-        remount("/", MsFlags::MS_RDONLY)?;
+        set_read_only("/", true)?;
     }
     Ok(())
 }
@@ -99,7 +103,7 @@ impl<'a> Detached<'a> {
             make_mount_point(destination, tree.metadata()?.is_dir())?;
             let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
             move_mount(&tree, "", CWD, destination, flags)?;
-            if *read_only { remount(destination, MsFlags::MS_RDONLY) } else { Ok(()) }
+            if *read_only { set_read_only(destination, true) } else { Ok(()) }
         };
         attach().with_context(|| format!("cannot mount {}", destination.display()))
     }
@@ -125,21 +129,14 @@ fn mount_kernel_filesystem(spec: &oci::Mount) -> Result<()> {
     Ok(mount(spec.source().as_ref(), spec.destination(), kind, options.flags, Some(&*options.data.join(",")))?)
 }
 
-fn fill_dev(extra: &[oci::LinuxDevice]) -> Result<()> {
+fn fill_dev(devices: &[Node]) -> Result<()> {
     let mask = umask(Mode::empty());
-    for device in extra.iter().chain(&default_devices()) {
-        let (path, number) = (device.path(), makedev(device.major() as u64, device.minor() as u64));
-        let mode = Mode::from_bits_truncate(device.file_mode().unwrap_or(0o666));
-        path.parent().filter(|&parent| parent != "/dev").map(fs::create_dir_all).transpose()?;
-        match mknod(path, to_sflag(device.typ()), mode, number) {
-            Ok(()) | Err(Errno::EEXIST) => {}
-            Err(error) => return Err(error).with_context(|| format!("cannot make the device {}", path.display())),
-        }
-    }
+    devices.iter().try_for_each(Node::make)?;
     umask(mask);
-    DEVICE_LINKS
-        .iter()
-        .try_for_each(|(link, target)| symlink(target, link).with_context(|| format!("cannot make {link}")))
+    DEVICE_LINKS.iter().try_for_each(|(link, target)| match symlink(target, link) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        made => made.with_context(|| format!("cannot make {link}")),
+    })
 }
 
 /// New mounts need places to go, even in a read-only root.
@@ -147,17 +144,31 @@ fn with_writable_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
     if !statvfs("/")?.flags().contains(FsFlags::ST_RDONLY) {
         return work();
     }
-    remount("/", MsFlags::empty())?;
-    work().and(remount("/", MsFlags::MS_RDONLY))
+    set_read_only("/", false)?;
+    work().and(set_read_only("/", true))
 }
 
-fn remount(path: impl AsRef<Path>, flags: MsFlags) -> Result<()> {
-    Ok(mount(NONE, path.as_ref(), NONE, MsFlags::MS_REMOUNT | MsFlags::MS_BIND | flags, NONE)?)
+/// Unlike a remount, this keeps the mount's other flags.
+fn set_read_only(path: impl AsRef<Path>, read_only: bool) -> Result<()> {
+    let (attr_set, attr_clr) = if read_only { (libc::MOUNT_ATTR_RDONLY, 0) } else { (0, libc::MOUNT_ATTR_RDONLY) };
+    let change = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 };
+    // SAFETY: the call reads the path and `change`, which outlive it.
+    let changed = path.as_ref().with_nix_path(|path| unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            0,
+            &raw const change,
+            size_of_val(&change),
+        )
+    })?;
+    Ok(Errno::result(changed).map(drop)?)
 }
 
 fn protect(path: &str) -> Result<()> {
     match mount(Some(path), path, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE) {
-        Ok(()) => remount(path, MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC),
+        Ok(()) => set_read_only(path, true),
         Err(Errno::ENOENT) => Ok(()),
         Err(error) => Err(error.into()),
     }
