@@ -63,10 +63,35 @@ pub fn check(spec: &Spec) -> Result<()> {
     if let Some(profile) = profile.filter(|profile| !DEFAULT_APPARMOR_PROFILES.contains(profile)) {
         return Err(unsupported(format!("the node's AppArmor profile {profile:?}")));
     }
-    if spec.hooks().as_ref().is_some_and(|hooks| *hooks != Default::default()) {
-        return Err(unsupported("OCI hooks"));
+    let (process, resources) = (spec.process().as_ref(), linux.resources().as_ref());
+    let cpu = resources.and_then(|resources| resources.cpu().as_ref());
+    // No pod's spec sets these. A class, a base spec, a device's description or a plugin of the node can.
+    let settings = [
+        ("hooks", is_set(spec.hooks())),
+        ("domainname", is_set(spec.domainname())),
+        ("linux.intelRdt (an RDT class)", is_set(linux.intel_rdt())),
+        ("linux.memoryPolicy", linux.memory_policy().is_some()),
+        ("linux.netDevices", is_set(linux.net_devices())),
+        ("linux.personality", linux.personality().is_some()),
+        ("linux.sysctl of one container", is_set(linux.sysctl())),
+        ("linux.timeOffsets", is_set(linux.time_offsets())),
+        ("linux.uidMappings", is_set(linux.uid_mappings())),
+        ("linux.resources.blockIO (a block I/O class)", resources.is_some_and(|it| is_set(it.block_io()))),
+        ("linux.resources.cpu.realtimeRuntime", cpu.is_some_and(|cpu| is_set(&cpu.realtime_runtime()))),
+        ("linux.resources.network", resources.is_some_and(|it| is_set(it.network()))),
+        ("linux.resources.rdma", resources.is_some_and(|it| is_set(it.rdma()))),
+        ("process.execCPUAffinity", process.is_some_and(|it| it.exec_cpu_affinity().is_some())),
+        ("process.ioPriority", process.is_some_and(|it| it.io_priority().is_some())),
+        ("process.scheduler", process.is_some_and(|it| it.scheduler().is_some())),
+    ];
+    match settings.into_iter().find(|&(_, is_set)| is_set) {
+        Some((field, _)) => Err(unsupported(format!("{field} in the container's OCI spec"))),
+        None => Ok(()),
     }
-    Ok(())
+}
+
+fn is_set<T: Default + PartialEq>(field: &Option<T>) -> bool {
+    field.as_ref().is_some_and(|value| *value != T::default())
 }
 
 #[cfg(test)]
@@ -86,6 +111,18 @@ mod tests {
         assert_eq!(joined(json!({"type": "pid", "path": "/proc/42/ns/pid"})).unwrap(), Some(42));
         assert!(joined(json!({"type": "pid", "path": "/run/other"})).is_err());
         assert!(joined(json!({"type": "ipc"})).unwrap_err().to_string().contains("hostPID"));
+    }
+
+    #[test]
+    fn a_setting_for_the_nodes_kernel_is_refused_by_name() {
+        check(&spec(json!({"sysctl": {}, "resources": {"blockIO": {}, "cpu": {"shares": 2}}}))).unwrap();
+        for (linux, name) in [
+            (json!({"intelRdt": {"closID": "gold"}}), "intelRdt"),
+            (json!({"netDevices": {"eth1": {}}}), "netDevices"),
+            (json!({"resources": {"blockIO": {"weight": 10}}}), "blockIO"),
+        ] {
+            assert!(check(&spec(linux)).unwrap_err().to_string().contains(name));
+        }
     }
 
     #[test]
