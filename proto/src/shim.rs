@@ -51,4 +51,7 @@ pub struct Record {
     pub env: BTreeMap<String, u64>,
     /// An init container that has run to its end, and is no longer in the guest.
     pub finished: bool,
+    /// The termination message of such a one.
+    #[serde(with = "serde_bytes")]
+    pub message: Vec<u8>,
 }

@@ -54,7 +54,10 @@ impl Container {
         if plan == Plan::Succeed {
             // It may be the only one to mount an emptyDir, which this pod is to be charged for.
             let _no_freeze = pod.gate.read().await;
-            Volumes::attach(pod, &made.name, &request.id, &spec::take_binds(&mut spec)).await?;
+            let volumes = Volumes::attach(pod, &made.name, &request.id, &spec::take_binds(&mut spec)).await?;
+            if let Some(log) = volumes.termination_log {
+                write_message(&log.host, pod.roster().message(&made.name))?;
+            }
             return Ok(made);
         }
 
@@ -220,6 +223,12 @@ fn warn_of_env_changes(pod: &Pod, record: &Record) {
 async fn flush(pod: &Pod, container: &str, log: Option<TerminationLog>) -> Result<()> {
     let Some(TerminationLog { host, guest }) = log else { return Ok(()) };
     let message = briefly(pod.vm.agent().read_mirror(container, &guest)).await?;
-    let mut file = OpenOptions::new().write(true).truncate(true).custom_flags(nix::libc::O_NOFOLLOW).open(host)?;
-    Ok(file.write_all(&message)?)
+    write_message(&host, &message)?;
+    pod.roster().left_message(container, message);
+    Ok(())
+}
+
+fn write_message(log: &Path, message: &[u8]) -> Result<()> {
+    let file = OpenOptions::new().write(true).truncate(true).custom_flags(nix::libc::O_NOFOLLOW).open(log);
+    file.and_then(|mut file| file.write_all(message)).context("cannot write the termination message")
 }

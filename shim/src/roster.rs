@@ -9,6 +9,12 @@ use tiffin_proto::shim::{Inheritance, Record};
 
 use crate::error::Error;
 
+/// For the variables and termination messages of all containers, since an inheritance is sent in one piece.
+const MAX_BYTES: usize = 64 << 10;
+const BYTES_PER_DIGEST: usize = 12;
+/// Stands for those that did not fit. It reads well in an event.
+const OTHER_VARIABLES: &str = "others that are too many to name";
+
 /// ```text
 /// Inherited ─┬─> Running ─┬─> Stopping ─┬─> Exited ──> Created (a restart)
 /// Created ───┘            └─────────────┘
@@ -49,12 +55,14 @@ impl Roster {
     /// Describes a container that containerd asks for.
     pub fn record(&self, name: &str, image: &str, args: &[String], env: &[String]) -> Record {
         let command = format!("{:x}", digest(&args.join("\0")));
-        let variables = env.iter().map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        let variables = env.iter().filter_map(|pair| Some((pair.split_once('=')?.0.to_owned(), digest(pair))));
+        let variables = variables.filter(|(name, _)| name != "HOSTNAME");
         Record {
             declared: self.declared.iter().flatten().find(|declared| declared.name == name).cloned(),
             observed: Declared { name: name.into(), image: image.into(), command, runs_once: false },
-            env: variables.map(|(name, value)| (name.into(), digest(value))).collect(),
+            env: variables.collect(),
             finished: false,
+            message: Vec::new(),
         }
     }
 
@@ -79,9 +87,10 @@ impl Roster {
     /// The variables that an inherited container's processes have otherwise than `wanted` says.
     pub fn env_changes(&self, wanted: &Record) -> Vec<String> {
         let Some((record, _)) = self.members.get(&wanted.observed.name) else { return Vec::new() };
-        let names: BTreeSet<_> = record.env.keys().chain(wanted.env.keys()).collect();
-        let differs = |name: &&String| *name != "HOSTNAME" && record.env.get(*name) != wanted.env.get(*name);
-        names.into_iter().filter(differs).cloned().collect()
+        let is_whole = !record.env.contains_key(OTHER_VARIABLES);
+        let wanted = abridge(&wanted.env, |name| is_whole || record.env.contains_key(name));
+        let names: BTreeSet<_> = record.env.keys().chain(wanted.keys()).collect();
+        names.into_iter().filter(|&name| record.env.get(name) != wanted.get(name)).cloned().collect()
     }
 
     pub fn created(&mut self, record: Record) {
@@ -100,6 +109,17 @@ impl Roster {
         if let Some(record) = self.advance(name, &[Life::Created, Life::Running, Life::Stopping], Life::Exited) {
             record.finished |= succeeded && record.declared.as_ref().is_some_and(|declared| declared.runs_once);
         }
+    }
+
+    /// Keeps a finished init container's termination message for clones.
+    pub fn left_message(&mut self, name: &str, message: Vec<u8>) {
+        if let Some((record, _)) = self.members.get_mut(name).filter(|(record, _)| record.finished) {
+            record.message = message;
+        }
+    }
+
+    pub fn message(&self, name: &str) -> &[u8] {
+        self.members.get(name).map_or(&[], |(record, _)| &record.message)
     }
 
     pub fn is_inherited(&self, name: &str) -> bool {
@@ -122,8 +142,8 @@ impl Roster {
             self.match_clone(&names, wanted)?;
         }
         let containers = names.iter().map(|&name| match self.members.get(name) {
-            Some((record, Life::Running)) => Ok(record.clone()),
-            Some((record, Life::Exited)) if record.finished => Ok(record.clone()),
+            Some((record, Life::Running)) => Ok(fit(record, MAX_BYTES / names.len())),
+            Some((record, Life::Exited)) if record.finished => Ok(fit(record, MAX_BYTES / names.len())),
             Some((_, Life::Stopping)) => bail!("its container {name:?} is stopping"),
             Some((_, Life::Exited)) => bail!("its container {name:?} is not running any more"),
             Some((_, Life::Inherited | Life::Created)) | None => {
@@ -155,6 +175,27 @@ fn compare(source: &Declared, clone: &Declared) -> Result<()> {
     ensure!(*command == source.command, "container {name:?} has another command or other args than in the source");
     ensure!(*runs_once == source.runs_once, "container {name:?} is an init container in only one of the two pods");
     Ok(())
+}
+
+fn fit(record: &Record, bytes: usize) -> Record {
+    // The kubelet reads a message's end.
+    let message = record.message[record.message.len().saturating_sub(bytes)..].to_vec();
+    let mut used = message.len();
+    let fits = |name: &str| {
+        used += name.len() + BYTES_PER_DIGEST;
+        used <= bytes
+    };
+    Record { env: abridge(&record.env, fits), message, ..record.clone() }
+}
+
+/// Sums the variables that are not kept into one entry.
+fn abridge(env: &BTreeMap<String, u64>, mut keep: impl FnMut(&str) -> bool) -> BTreeMap<String, u64> {
+    let mut abridged = BTreeMap::<_, u64>::new();
+    for (name, digest) in env {
+        let sum = abridged.entry(if keep(name) { name } else { OTHER_VARIABLES }.to_owned()).or_default();
+        *sum = sum.wrapping_add(*digest);
+    }
+    abridged
 }
 
 fn digest(text: &str) -> u64 {
@@ -265,5 +306,21 @@ mod tests {
         let clone = clone_of(&source(), Some(spec()));
         let env = ["A=1", "B=3", "C=", "HOSTNAME=clone"].map(String::from);
         assert_eq!(clone.env_changes(&clone.record("main", "python", &[], &env)), ["B", "C"]);
+    }
+
+    #[test]
+    fn any_number_of_variables_is_inherited_and_compared() {
+        let mut env: Vec<_> = (0..20_000).map(|n| format!("SERVICE_{n:05}_PORT_80_TCP_ADDR=1")).collect();
+        let mut pod = Roster::new(None, None);
+        pod.created(pod.record("main", "python", &[], &env));
+        for _ in 0..2 {
+            pod.started("main");
+            pod = clone_of(&pod, None);
+        }
+        assert!(serde_json::to_vec(&pod.members["main"].0).unwrap().len() < 2 * MAX_BYTES);
+        let changes = |env: &[String]| pod.env_changes(&pod.record("main", "python", &[], env));
+        assert_eq!(changes(&env), [""; 0]);
+        [0, 19_999].into_iter().for_each(|index| env[index].push('0'));
+        assert_eq!(changes(&env), ["SERVICE_00000_PORT_80_TCP_ADDR", OTHER_VARIABLES]);
     }
 }
