@@ -8,18 +8,20 @@ pub mod node;
 mod pod;
 mod scenario;
 mod spec;
+mod terminal;
 mod ways;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-pub use crate::command::{Outcome, kubectl};
+pub use crate::command::{Outcome, kubectl, run};
 pub use crate::namespace::Namespace;
 pub use crate::pod::Pod;
 pub use crate::scenario::{scenario, scenario_alone};
-pub use crate::spec::{BUSYBOX, PYTHON, Spec, container};
-pub use crate::ways::check_each;
+pub use crate::spec::{BUSYBOX, IDLE, PYTHON, Spec, container, shell};
+pub use crate::terminal::Terminal;
+pub use crate::ways::{check_each, check_together};
 
 /// An emulated node on a busy machine is slow.
 pub const PATIENCE: Duration = Duration::from_secs(300);

@@ -51,6 +51,27 @@ impl<'a> Pod<'a> {
             .watch(&["pod", self.name()], &format!("pod {} to {to}", self.name()), |pod| judge(&pod["status"]))
     }
 
+    /// Waits until `judge` accepts the status of a container of any kind, and gives that status.
+    pub fn await_container(&self, name: &str, to: &str, judge: impl Fn(&Value) -> bool) -> Result<Value> {
+        self.await_status(&format!("see container {name} {to}"), |status| {
+            let lists = ["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"];
+            let mut all = lists.into_iter().filter_map(|list| status[list].as_array()).flatten();
+            all.find(|it| it["name"] == name && judge(it)).cloned()
+        })
+    }
+
+    /// Waits until a container has ended, and gives its exit code, reason and message.
+    pub fn await_end_of(&self, container: &str) -> Result<Value> {
+        let mut status = self.await_container(container, "end", |it| it["state"]["terminated"].is_object())?;
+        Ok(status["state"]["terminated"].take())
+    }
+
+    /// Begins to stop the pod as a deletion does, but keeps its status and logs.
+    pub fn stop(&self) -> Result<()> {
+        self.namespace.kubectl(&["patch", "pod", self.name(), "-p", r#"{"spec": {"activeDeadlineSeconds": 1}}"#])?;
+        Ok(())
+    }
+
     pub fn status(&self) -> Result<Value> {
         Ok(serde_json::from_str(&self.namespace.kubectl(&["get", "pod", self.name(), "-o=jsonpath={.status}"])?)?)
     }
@@ -65,7 +86,11 @@ impl<'a> Pod<'a> {
 
     /// Runs a script in the main container, and fails if any of its commands does.
     pub fn sh(&self, script: &str) -> Result<String> {
-        self.exec("main", &["sh", "-ec", script], "")?
+        self.sh_in("main", script)
+    }
+
+    pub fn sh_in(&self, container: &str, script: &str) -> Result<String> {
+        self.exec(container, &["sh", "-ec", script], "")?
             .success()
             .with_context(|| format!("in pod {}: {script}", self.name()))
     }
@@ -105,7 +130,8 @@ impl<'a> Pod<'a> {
     }
 
     pub fn monitor_pid(&self) -> Result<u32> {
-        node::sh(&format!("cat {}/tiffin-*/cgroup.procs", self.cgroup()?))?.parse().context("not exactly one monitor")
+        let find = "pgrep -x tiffin-vmm | grep -xFf cgroup.procs";
+        node::sh(&format!("cd {}/tiffin-*; {find}", self.cgroup()?))?.parse().context("not exactly one monitor")
     }
 
     /// The monitor's cgroup is named after the sandbox, whose id is among the shim's arguments.

@@ -13,6 +13,17 @@ pub fn container(name: &str, image: &str, command: &[&str]) -> Value {
     json!({"name": name, "image": image, "imagePullPolicy": "Never", "command": command})
 }
 
+/// A script that only waits, and ends as soon as it is told to.
+pub const IDLE: &str = "trap exit TERM; sleep 86400 & wait";
+
+/// A container that runs a script, with these further fields.
+pub fn shell(name: &str, script: &str, mut fields: Value) -> Value {
+    for (field, value) in container(name, BUSYBOX, &["sh", "-c", script]).as_object().into_iter().flatten() {
+        fields[field] = value.clone();
+    }
+    fields
+}
+
 impl Spec {
     pub fn new(name: &str, image: &str, command: &[&str]) -> Self {
         Self(json!({
@@ -38,9 +49,8 @@ impl Spec {
         Self::new(name, PYTHON, &["python3", "-u", "-c", program])
     }
 
-    /// A pod that only waits, and ends as soon as it is told to.
     pub fn idle(name: &str) -> Self {
-        Self::shell(name, "trap exit TERM; sleep 86400 & wait")
+        Self::shell(name, IDLE)
     }
 
     pub fn name(&self) -> &str {
@@ -68,6 +78,12 @@ impl Spec {
     /// Sets a field of the main container.
     pub fn with_main(mut self, field: &str, value: impl Into<Value>) -> Self {
         self.0["spec"]["containers"][0][field] = value.into();
+        self
+    }
+
+    /// Adds a container after the main one.
+    pub fn beside(mut self, container: Value) -> Self {
+        self.0["spec"]["containers"].as_array_mut().expect("a pod has containers").push(container);
         self
     }
 

@@ -1,6 +1,6 @@
 //! One spec run in three ways: under runc as the control, under tiffin, and as a fork of that.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
 use crate::{Namespace, Pod, Spec};
 
@@ -25,5 +25,19 @@ pub fn check_each(pods: &[Pod], check: impl Fn(&Pod) -> Result<()>) -> Result<()
         // A failed assertion does not say which pod it was.
         println!("checking {}", pod.name());
         check(pod).with_context(|| format!("pod {}", pod.name()))
+    })
+}
+
+/// For checks that mostly wait for the kubelet.
+pub fn check_together(pods: &[Pod], check: impl Fn(&Pod) -> Result<()> + Sync) -> Result<()> {
+    std::thread::scope(|scope| {
+        // A failed assertion names its thread.
+        let thread = |pod: &Pod| std::thread::Builder::new().name(pod.name().into());
+        let threads = pods.iter().map(|pod| thread(pod).spawn_scoped(scope, || check(pod)));
+        let outcomes = pods.iter().zip(threads.collect::<Result<Vec<_>, _>>()?).map(|(pod, thread)| {
+            let outcome = thread.join().unwrap_or_else(|_| Err(anyhow!("a check failed")));
+            outcome.with_context(|| format!("pod {}", pod.name()))
+        });
+        Vec::from_iter(outcomes).into_iter().collect()
     })
 }
