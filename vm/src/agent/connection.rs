@@ -75,7 +75,7 @@ impl Connection {
     }
 
     pub fn open(self: &Arc<Self>, request: Request) -> Result<Exchange> {
-        let is_process = matches!(request, Request::Start { .. } | Request::Exec { .. });
+        let is_process = matches!(request, Request::Start { .. } | Request::Exec { .. } | Request::Connect { .. });
         let (sender, events) = mpsc::unbounded_channel();
         let input_credit = Arc::new(Semaphore::new(WINDOW));
         let route = Route {
