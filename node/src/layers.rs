@@ -1,121 +1,130 @@
-//! Image layers as EROFS files, built from the overlayfs snapshotter's directories.
-//!
-//! Each has a folder, named by its id, with the file and a link to the directory that it came from.
+//! Image layers as EROFS files, converted from the overlayfs snapshotter's directories.
 
-use std::fs::{self, File};
-use std::os::unix::fs::{MetadataExt, symlink};
+mod budget;
+mod containerd;
+mod convert;
+mod store;
+
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::time::UNIX_EPOCH;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use sha2::{Digest, Sha256};
+use anyhow::{Context, Result};
+use clap::ArgAction;
+use clap::builder::BoolishValueParser;
 use tiffin_proto::Fd;
 use tiffin_proto::node::Layer;
+use tokio::sync::watch;
 
+use self::budget::Budget;
+use self::containerd::Pulls;
+use self::convert::{Priority, convert};
+use self::store::{Entry, Store};
 use crate::flights::Flights;
 
-const IMAGE: &str = "layer.erofs";
-const SOURCE: &str = "source";
-const BUILDS_AT_ONCE: usize = 2;
+/// Enough that a small image seldom waits behind large ones.
+const CONVERSIONS_AT_ONCE: usize = 4;
+const RECONNECT_AFTER: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The most disk space for converted image layers that no pod uses.
+    #[arg(long, env = "TIFFIN_LAYER_BUDGET", value_name = "SIZE", default_value = "10Gi")]
+    layer_budget: Budget,
+    /// Whether to convert layers as containerd pulls them, before a pod asks.
+    #[arg(long, env = "TIFFIN_CONVERT_ON_PULL", value_name = "BOOL", default_value_t = true)]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    convert_on_pull: bool,
+    /// containerd's socket, which tells of pulls.
+    #[arg(long, env = "CONTAINERD_ADDRESS", value_name = "PATH", default_value = "/run/containerd/containerd.sock")]
+    containerd_address: String,
+}
 
 pub struct Layers {
-    directory: PathBuf,
-    builds: Flights<PathBuf, ()>,
+    options: Options,
+    store: Store,
+    conversions: Flights<String, Fd>,
+    /// Rings whenever a pod has to wait for a conversion.
+    pod_waits: watch::Sender<()>,
 }
 
 impl Layers {
-    pub fn new(directory: impl Into<PathBuf>) -> Self {
-        Self { directory: directory.into(), builds: Flights::new(BUILDS_AT_ONCE) }
+    pub fn new(directory: impl Into<PathBuf>, options: Options) -> Self {
+        let conversions = Flights::new(CONVERSIONS_AT_ONCE);
+        Self { options, store: Store::new(directory.into()), conversions, pod_waits: watch::Sender::new(()) }
     }
 
+    /// The layer is in use for as long as any process has its file.
     pub async fn get(&self, source: &Path) -> Result<Layer> {
-        let failed = || format!("cannot make an image layer of {}", source.display());
-        let id = identify(source).with_context(failed)?;
-        let folder = self.directory.join(&id);
-        let image = folder.join(IMAGE);
-        if !image.exists() {
-            let (source, key) = (source.to_owned(), folder.clone());
-            let job = async { tokio::task::spawn_blocking(move || build(&source, &folder)).await? };
-            self.builds.join(key, job).await.with_context(failed)?;
-        }
-        Ok(Layer { id, file: Fd::new(File::open(image).with_context(failed)?) })
+        let get = async {
+            let entry = self.store.entry(source)?;
+            let mut _fresh = None;
+            if !entry.exists() {
+                self.pod_waits.send_replace(());
+                _fresh = Some(self.convert(&entry, Priority::Normal).await?);
+            }
+            anyhow::Ok(Layer { file: Fd::new(entry.open()?), id: entry.id })
+        };
+        get.await.with_context(|| format!("cannot make an image layer of {}", source.display()))
     }
 
-    /// Removes the layers whose directories are gone. VMs keep those that they have open.
-    pub fn collect(&self) -> Result<()> {
-        for folder in fs::read_dir(&self.directory)? {
-            let folder = folder?.path();
-            let id = fs::read_link(folder.join(SOURCE)).ok().and_then(|source| identify(&source).ok());
-            if !id.is_some_and(|id| folder.ends_with(id)) && !self.builds.is_running(&folder) {
-                fs::remove_dir_all(folder)?;
+    /// Gives the new file, open, so that it is not collected before those who wait for it have run.
+    async fn convert(&self, entry: &Entry, priority: Priority) -> Result<Fd> {
+        let (id, entry) = (entry.id.clone(), entry.clone());
+        let job = async move {
+            let partial = entry.begin()?;
+            convert(&entry.source, partial.path(), priority).await?;
+            entry.finish(partial).await.map(Fd::new)
+        };
+        self.conversions.join(id, job).await
+    }
+
+    /// Converts the layers that containerd unpacks, one at a time. Pods do not depend on it.
+    pub async fn follow_pulls(&self) {
+        if !self.options.convert_on_pull {
+            return;
+        }
+        let mut last_complaint = String::new();
+        loop {
+            let Err(error) = self.follow_connection(&mut last_complaint).await;
+            let complaint = format!("cannot follow pulls at {}: {error:#}", self.options.containerd_address);
+            if complaint != last_complaint {
+                eprintln!("{complaint}");
             }
+            last_complaint = complaint;
+            tokio::time::sleep(RECONNECT_AFTER).await;
+        }
+    }
+
+    async fn follow_connection(&self, last_complaint: &mut String) -> Result<Infallible> {
+        let mut pulls = Pulls::watch(&self.options.containerd_address).await?;
+        last_complaint.clear();
+        loop {
+            let snapshot = pulls.next().await?;
+            let convert = async {
+                let (directory, size) = pulls.locate(&snapshot).await?;
+                self.convert_ahead(&directory, size).await
+            };
+            if let Err(error) = convert.await {
+                eprintln!("cannot convert snapshot {snapshot} ahead: {error:#}");
+            }
+        }
+    }
+
+    /// A guess never takes the place of a layer that a pod has used.
+    async fn convert_ahead(&self, source: &Path, size: u64) -> Result<()> {
+        let entry = self.store.entry(source)?;
+        if !entry.exists() && size <= self.collect()? {
+            self.convert(&entry, Priority::LowUntil(self.pod_waits.subscribe())).await?;
         }
         Ok(())
     }
-}
 
-/// A snapshot never changes, but a new one may take its path, and even its inode.
-fn identify(source: &Path) -> Result<String> {
-    let metadata = fs::metadata(source)?;
-    ensure!(source.is_absolute() && metadata.is_dir(), "it is not the absolute path of a directory");
-    let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-    let digest = Sha256::new()
-        .chain_update(metadata.ino().to_le_bytes())
-        .chain_update(born.as_nanos().to_le_bytes())
-        .chain_update(source.as_os_str().as_encoded_bytes());
-    Ok(hex::encode(&digest.finalize()[..16]))
-}
-
-/// The image gets its name only once it is whole and on disk.
-fn build(source: &Path, folder: &Path) -> Result<()> {
-    // What an interrupted build left.
-    let _ = fs::remove_dir_all(folder);
-    fs::create_dir(folder)?;
-    symlink(source, folder.join(SOURCE))?;
-    let partial = tempfile::NamedTempFile::new_in(folder)?;
-    let output = Command::new("mkfs.erofs").arg("--quiet").arg(partial.path()).arg(source).output();
-    let output = output.context("cannot run mkfs.erofs, which the node needs from its erofs-utils package")?;
-    ensure!(output.status.success(), "mkfs.erofs failed: {}", String::from_utf8_lossy(&output.stderr).trim());
-    ensure!(folder.ends_with(identify(source)?), "the directory was replaced meanwhile");
-    partial.as_file().sync_all()?;
-    partial.persist(folder.join(IMAGE))?;
-    Ok(())
+    /// Removes the layers whose directories are gone, and unused ones beyond the budget. Gives the room that is left.
+    pub fn collect(&self) -> Result<u64> {
+        self.store.collect(self.options.layer_budget, |id| self.conversions.is_running(&id.into()))
+    }
 }
 
 #[cfg(test)]
-mod tests {
-    use std::io::{Read, Write};
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_layer_is_built_once_and_goes_with_its_directory() {
-        let [cache, source] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        fs::write(source.path().join("file"), "some content").unwrap();
-        let layers = Layers::new(cache.path());
-        let open = async || layers.get(source.path()).await.unwrap().file.into_inner::<File>().unwrap();
-
-        let (mut first, second) = tokio::join!(open(), open());
-        layers.collect().unwrap();
-        let inode = |file: &File| file.metadata().unwrap().ino();
-        assert_eq!([inode(&second), inode(&open().await)], [inode(&first); 2]);
-        assert!(first.write_all(b"x").is_err());
-
-        source.close().unwrap();
-        layers.collect().unwrap();
-        assert_eq!(fs::read_dir(cache.path()).unwrap().count(), 0);
-        let mut bytes = Vec::new();
-        first.read_to_end(&mut bytes).unwrap();
-        assert!(bytes.windows(12).any(|window| window == b"some content"));
-    }
-
-    #[tokio::test]
-    async fn e8_only_an_absolute_directory_is_taken() {
-        let cache = tempfile::tempdir().unwrap();
-        for path in ["src", "--help", "/dev/null"] {
-            let error = Layers::new(cache.path()).get(Path::new(path)).await.unwrap_err();
-            assert!(error.to_string().contains(path), "{error}");
-        }
-    }
-}
+mod tests;

@@ -8,6 +8,7 @@ mod cluster;
 mod flights;
 mod layers;
 mod ledger;
+mod refusals;
 mod rights;
 mod server;
 mod size;
@@ -45,6 +46,8 @@ struct Arguments {
     /// This node's name in the cluster.
     #[arg(long, env = "NODE_NAME")]
     node_name: String,
+    #[command(flatten)]
+    layers: layers::Options,
 }
 
 struct Node {
@@ -59,7 +62,7 @@ struct Node {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Arguments { node_name } = Arguments::parse();
+    let Arguments { node_name, layers } = Arguments::parse();
     // Each running pod holds a connection.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
@@ -68,14 +71,14 @@ async fn main() -> Result<()> {
         capacity: size::capacity()?,
         cluster: Cluster::watch(&node_name).await?,
         templates: Templates::new(Install::beside_current_exe()?),
-        layers: Layers::new(private_directory(LAYER_DIRECTORY)?),
+        layers: Layers::new(private_directory(LAYER_DIRECTORY)?, layers),
         ledger: Ledger::new(private_directory(LEDGER_DIRECTORY)?),
         name: node_name,
     });
     private_directory(Path::new(SOCKET).parent().context("the socket has no directory")?)?;
     let listener = Listener::bind(Path::new(SOCKET)).with_context(|| format!("cannot listen on {SOCKET}"))?;
     let trial_boot = node.templates.trial_boot(Demand::default().size(node.capacity));
-    tokio::join!(server::serve(listener, &node), trial_boot, collect_garbage(&node));
+    tokio::join!(server::serve(listener, &node), trial_boot, node.layers.follow_pulls(), collect_garbage(&node));
     Ok(())
 }
 
@@ -93,9 +96,7 @@ fn private_directory<P: AsRef<Path>>(path: P) -> Result<P> {
 async fn collect_garbage(node: &Node) {
     loop {
         tokio::time::sleep(COLLECT_EVERY).await;
-        for error in
-            [node.layers.collect(), node.ledger.collect(&node.cluster).await].into_iter().filter_map(Result::err)
-        {
+        for error in [node.layers.collect().err(), node.ledger.collect(&node.cluster).await.err()].iter().flatten() {
             eprintln!("cannot collect garbage: {error:#}");
         }
     }
