@@ -10,9 +10,9 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tiffin_proto::guest::{Answer, Frame, MAX_CHUNK, Request, VERSION};
 
 use crate::host::Host;
-use crate::hotplug;
 use crate::identity::{self, Machine};
 use crate::pod::Pod;
+use crate::{clock, hotplug};
 
 pub struct Agent {
     machine: Machine,
@@ -129,12 +129,13 @@ impl Agent {
             Request::StopWorkload => pod.stop()?,
             Request::ResumeWorkload => pod.resume()?,
             Request::BecomePod { identity, entropy, now } => {
-                identity::set_clock(now)?;
+                clock::set(now)?;
                 pod.hold_containers()?;
                 self.machine.assume(identity, &entropy)?;
                 return Ok(Some(Answer::Version(VERSION)));
             }
-            Request::SetClock(now) => identity::set_clock(now)?,
+            Request::SetClock(now) => clock::set(now)?,
+            Request::SlewClock(microseconds) => clock::slew(microseconds)?,
             Request::SetSysctls(sysctls) => {
                 sysctls.iter().try_for_each(|(name, value)| identity::set_sysctl(name, value))?
             }

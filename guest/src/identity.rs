@@ -8,10 +8,8 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use nix::time::{ClockId, clock_settime};
 use nix::unistd::sethostname;
 use tiffin_proto::guest::Identity;
 
@@ -70,10 +68,6 @@ impl Machine {
         unsafe { reseed(self.random.as_raw_fd()) }?;
         Ok(())
     }
-}
-
-pub fn set_clock(now: SystemTime) -> Result<()> {
-    clock_settime(ClockId::CLOCK_REALTIME, now.duration_since(UNIX_EPOCH)?.into()).context("cannot set the clock")
 }
 
 pub fn set_sysctl(name: &str, value: &str) -> Result<()> {

@@ -6,6 +6,7 @@
 mod agent;
 mod boot;
 mod cgroup;
+mod clock;
 mod container;
 mod host;
 mod hotplug;

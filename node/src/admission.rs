@@ -39,8 +39,10 @@ pub async fn resize(node: &Node, id: &PodRef, outside_the_api: Demand) -> Result
         Some(_) => node.cluster.fetch_by_name(&id.namespace, &id.name).await?,
         None => None,
     };
-    let demand = pod.as_ref().and_then(|pod| pod.spec.as_ref()).map_or(Ok(outside_the_api), Demand::of_pod)?;
-    let size = demand.size(node.capacity);
+    let size = match pod.as_ref().and_then(|pod| pod.spec.as_ref()) {
+        Some(spec) => Demand::of_pod(spec)?.size(node.capacity),
+        None => outside_the_api.least(node.capacity),
+    };
     node.ledger.resize(&id.uid, size).map(|()| size)
 }
 

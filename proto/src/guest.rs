@@ -61,6 +61,8 @@ pub enum Request {
         now: SystemTime,
     },
     SetClock(SystemTime),
+    /// Moves the wall clock by this many microseconds, gradually.
+    SlewClock(i64),
     SetSysctls(BTreeMap<String, String>),
     /// For all containers together. `None` lifts the limit.
     LimitProcesses(Option<u64>),

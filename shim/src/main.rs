@@ -7,6 +7,7 @@
 //! ```
 
 mod cgroup;
+mod clock;
 mod container;
 mod devices;
 mod directory;

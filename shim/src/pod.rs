@@ -28,7 +28,7 @@ use crate::roster::Roster;
 use crate::sandbox::{self, Sandbox};
 use crate::shares::Shares;
 use crate::task::Task;
-use crate::{cgroup, container, fork, loopback, node, resize};
+use crate::{cgroup, clock, container, fork, loopback, node, resize};
 
 /// For work in the guest that a caller needs.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -144,6 +144,7 @@ impl Pod {
             biased;
             () = self.vm.exited() => {}
             () = self.shares.server_exited() => self.abandon(anyhow!("its file server has ended")).await,
+            never = clock::keep(self.vm.agent()) => match never {},
             never = forwarded_ports => match never {},
             () = fork::serve(&self, listener) => {}
             Some(never) = OptionFuture::from(self.memory_limit.as_ref().map(MemoryLimit::keep)) => match never {},

@@ -15,7 +15,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::rand::{GetRandomFlags, getrandom};
 use tiffin_proto::guest::{Answer, Command, Container, Identity, Layer, Node, Request, VERSION, oci};
 use tokio::net::UnixStream;
 
@@ -51,7 +52,7 @@ impl Agent {
     /// The thaw barrier. Each inherited container is held until its own [`Self::start`].
     pub async fn become_pod(&self, identity: Identity) -> Result<()> {
         let mut entropy = vec![0; 32];
-        getrandom::fill(&mut entropy).map_err(|error| anyhow!("cannot draw entropy for the guest: {error}"))?;
+        getrandom(&mut entropy, GetRandomFlags::empty()).context("cannot draw entropy for the guest")?;
         let mut sent = Instant::now();
         check_version(self.call(Request::BecomePod { identity, entropy, now: SystemTime::now() }).await?)?;
         for _ in 0..CLOCK_ATTEMPTS {
@@ -59,9 +60,17 @@ impl Agent {
                 break;
             }
             sent = Instant::now();
-            self.order(Request::SetClock(SystemTime::now())).await?;
+            self.set_clock().await?;
         }
         Ok(())
+    }
+
+    pub async fn set_clock(&self) -> Result<()> {
+        self.order(Request::SetClock(SystemTime::now())).await
+    }
+
+    pub async fn slew_clock(&self, microseconds: i64) -> Result<()> {
+        self.order(Request::SlewClock(microseconds)).await
     }
 
     /// The guest's network and IPC namespaces are the pod's, so these hold for all its containers.

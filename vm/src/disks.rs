@@ -3,7 +3,7 @@
 //! A top layer lies in the directory in which the kubelet would find that disk's files under runc. So the kubelet
 //! measures, limits and evicts as it always does, and believes nothing that the guest says.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -15,6 +15,7 @@ use crate::files;
 
 /// The name of the disk that a blank guest has mounted, until its first container takes it.
 pub const SPARE: &str = "";
+const PREFIX: &str = ".tiffin-disk-";
 
 /// Dropping it takes the file's name away, so a sealed layer goes with its last user.
 pub struct TopLayer {
@@ -32,8 +33,18 @@ impl TopLayer {
         Self { top: Top { file: Fd::new(file), limit }, name: None }
     }
 
-    pub fn named_in(directory: &Path) -> Result<Self> {
-        let file = tempfile::Builder::new().prefix(".tiffin-disk-").tempfile_in(directory);
+    /// Removes what an earlier VM of the pod has left there.
+    pub fn first_in(directory: &Path) -> Result<Self> {
+        for entry in fs::read_dir(directory).with_context(|| format!("cannot list {directory:?}"))?.flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Self::named_in(directory)
+    }
+
+    fn named_in(directory: &Path) -> Result<Self> {
+        let file = tempfile::Builder::new().prefix(PREFIX).tempfile_in(directory);
         let (file, name) = file.with_context(|| format!("cannot create a disk in {directory:?}"))?.into_parts();
         Ok(Self { name: Some(name), ..Self::of(file, DISK_SLOT_BYTES) })
     }
@@ -54,15 +65,14 @@ impl TopLayer {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]
     fn only_the_top_layer_is_in_its_directory() {
         let directory = tempfile::tempdir().unwrap();
         let count = || fs::read_dir(directory.path()).unwrap().count();
-        let first = TopLayer::named_in(directory.path()).unwrap();
+        std::mem::forget(TopLayer::first_in(directory.path()).unwrap());
+        let first = TopLayer::first_in(directory.path()).unwrap();
         let second = first.successor().unwrap();
         let seal = first.seal_for(&second).unwrap();
         drop(first);

@@ -49,7 +49,7 @@ impl Vm {
         let Some(slot) = disks.get(name).copied().or_else(|| disks.remove(SPARE)) else {
             ensure!(disks.len() < MAX_DISKS, "a pod can have at most {MAX_DISKS} containers and emptyDir volumes");
             ensure!(*last_disk + 1 < DISK_SLOTS, "the pod has started too many containers");
-            let (slot, base, layer) = (*last_disk + 1, blank_disk.clone(), TopLayer::named_in(directory)?);
+            let (slot, base, layer) = (*last_disk + 1, blank_disk.clone(), TopLayer::first_in(directory)?);
             *last_disk = slot;
             disks.insert(name.into(), slot);
             let top = state.tops.entry(slot).or_insert(layer).top.clone();
@@ -58,7 +58,7 @@ impl Vm {
         disks.insert(name.into(), slot);
         let present = state.tops.get_mut(&slot).context("the disk has no top layer")?;
         if present.directory().as_deref() != Some(directory) {
-            let next = TopLayer::named_in(directory)?;
+            let next = TopLayer::first_in(directory)?;
             let seal = present.seal_for(&next)?;
             *present = next;
             state.change(Change::MoveDisk { slot, seal }).await?;
