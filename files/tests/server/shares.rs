@@ -1,11 +1,18 @@
 //! What a share shows of the host, and what the server keeps of it.
 
 use std::fs;
-use std::os::unix::net::UnixListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
 
+use tiffin_files::control::{Call, Request};
 use tiffin_files::{Options, ReadOnly, has_submounts};
+use tiffin_proto::Fd;
+use tiffin_proto::channel::{Channel, Reply};
+use tokio::process::Command;
+use tokio::time::timeout;
 
-use crate::world::{READ_ONLY, WRITABLE, World, eventually};
+use crate::world::{PROGRAM, READ_ONLY, WRITABLE, World, eventually};
 
 const FOLLOWING: Options = Options { follows_host_mounts: true, ..WRITABLE };
 
@@ -113,4 +120,16 @@ fn the_jail_shows_nothing_and_ends_with_its_owner() {
     let _socket = world.socket.clone();
     drop(world);
     eventually(|| !fs::read_to_string(&status).is_ok_and(|text| !text.contains("zombie")));
+}
+
+/// A shim that dies drops nothing. The kernel only closes its end of the channel.
+#[tokio::test]
+async fn the_server_ends_when_its_channel_is_closed() {
+    let ((control, far), (answers, answer)) = (Channel::pair().unwrap(), Channel::pair().unwrap());
+    let (_monitor, socket) = UnixStream::pair().unwrap();
+    let mut server = Command::new(PROGRAM).stdin(far.into_inner::<OwnedFd>().unwrap()).spawn().unwrap();
+    control.send(&Call { request: Request::Start { socket: Fd::new(socket), inherited: None }, answer }).await.unwrap();
+    assert_eq!(answers.receive::<Reply<()>>().await.unwrap(), Ok(()));
+    drop(control);
+    assert!(timeout(Duration::from_secs(30), server.wait()).await.unwrap().unwrap().success());
 }

@@ -18,6 +18,7 @@ use tiffin_files::{MAX_MESSAGE, Options, ReadOnly, Server};
 use tiffin_proto::Fd;
 use tokio::runtime::Runtime;
 
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_tiffin-files");
 const NONE: Option<&str> = None;
 pub const WRITABLE: Options = Options { read_only: ReadOnly::No, follows_host_mounts: false };
 pub const READ_ONLY: Options = Options { read_only: ReadOnly::All, ..WRITABLE };
@@ -45,8 +46,7 @@ impl World {
         mount(Some(root.path()), root.path(), NONE, MsFlags::MS_BIND, NONE).unwrap();
         mount(NONE, root.path(), NONE, MsFlags::MS_SHARED, NONE).unwrap();
         // Written by another process, or a child of another test could hold it open for writing.
-        let start =
-            format!("echo $$ >{:?}; exec {command} {:?}", root.path().join("pid"), env!("CARGO_BIN_EXE_tiffin-files"));
+        let start = format!("echo $$ >{:?}; exec {command} {PROGRAM:?}", root.path().join("pid"));
         let script = r#"mkdir host guest; printf '#!/bin/sh\n%s\n' "$0" >server; chmod +x server"#;
         assert!(Command::new("sh").args(["-ec", script, &start]).current_dir(&root).status().unwrap().success());
 
