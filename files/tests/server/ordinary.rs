@@ -140,6 +140,8 @@ fn an_open_sees_what_the_host_wrote_just_before() {
     let (host, staged) = (world.path("host/file"), world.path("host/staged"));
     assert!(!world.path("guest/data/file").exists());
     for text in ["short", "other", "somewhat longer", ""] {
+        // The guest now has fresh attributes, which it would go by for a second.
+        let _ = fs::metadata(world.path("guest/data/file"));
         fs::write(&host, text).unwrap();
         assert_eq!(world.read("guest/data/file"), text);
         let _held = File::open(world.path("guest/data/file")).unwrap();
