@@ -13,9 +13,11 @@ use containerd_shim::protos::cgroups_v2::metrics::Metrics;
 use containerd_shim::protos::events::task::TaskOOM;
 use oci_spec::runtime::{LinuxResources, Spec};
 use tiffin_proto::guest::{self, PidNamespace};
+use tiffin_proto::node::Layer;
 use tiffin_proto::shim::Record;
 use tiffin_vm::Vm;
 
+use crate::late::{self, Caller, Late};
 use crate::mirror::{self, Watched};
 use crate::pod::{Pod, briefly, in_time};
 use crate::process::{Process, lock};
@@ -34,6 +36,17 @@ pub struct Container {
     inherited_use: Metrics,
     /// Until the start.
     duties: Mutex<Duties>,
+    /// Its layers had not come by the time that containerd needed an answer.
+    pub is_late: bool,
+    /// Until the start.
+    pub late: Mutex<Option<Late>>,
+}
+
+/// All that a new container is made from, but for its layers.
+pub struct Draft {
+    request: CreateTaskRequest,
+    spec: Spec,
+    record: Record,
 }
 
 /// What the shim does for a container while it runs, and when it ends.
@@ -44,13 +57,21 @@ struct Duties {
 }
 
 impl Container {
-    pub async fn create(pod: &Pod, request: &CreateTaskRequest) -> Result<Self> {
+    pub async fn create(pod: &Pod, request: &CreateTaskRequest, caller: Caller) -> Result<Self> {
         let mut spec = spec::load(Path::new(&request.bundle))?;
         let record = describe(pod, &spec)?;
         let name = record.observed.name.clone();
         let plan = pod.roster().plan(&record)?;
-        let duties = Mutex::default();
-        let mut made = Self { name, task_id: request.id.clone(), plan, inherited_use: Metrics::new(), duties };
+        let (duties, late) = Default::default();
+        let mut made = Self {
+            name,
+            task_id: request.id.clone(),
+            plan,
+            inherited_use: Metrics::new(),
+            duties,
+            is_late: false,
+            late,
+        };
         if plan == Plan::Succeed {
             // It may be the only one to mount an emptyDir, which this pod is to be charged for.
             let _no_freeze = pod.gate.read().await;
@@ -73,20 +94,32 @@ impl Container {
             made.inherited_use = metrics::parse(&in_time(adopt).await?.1);
             warn_of_env_changes(pod, &record);
         } else {
-            let layers = node::layers(rootfs::layer_directories(&request.rootfs)?).await?;
-            let _no_freeze = pod.gate.read().await;
-            let create = async {
-                let container = made.define(pod, request, spec).await?;
-                in_time(pod.vm.agent().create(container, pod.vm.attach(layers).await?)).await
-            };
-            if let Err(error) = create.await {
-                // A slow guest may still carry it out, and the name has to be free for the next attempt.
-                let _ = remove(&pod.vm, &name).await;
-                return Err(error);
+            let mut layers = late::layers(pod, &record.observed.image, rootfs::layer_directories(&request.rootfs)?);
+            let draft = Draft { request: request.clone(), spec, record };
+            match caller.wait_for(&mut layers).await? {
+                Some(layers) => {
+                    let _no_freeze = pod.gate.read().await;
+                    made.make(pod, draft, layers).await?;
+                }
+                None => (made.is_late, *lock(&made.late)) = (true, Some(Late { draft, layers })),
             }
-            pod.roster().created(record);
         }
         Ok(made)
+    }
+
+    /// Creates the container in the guest. No freeze may be under way.
+    pub async fn make(&self, pod: &Pod, Draft { request, spec, record }: Draft, layers: Vec<Layer>) -> Result<()> {
+        let create = async {
+            let container = self.define(pod, &request, spec).await?;
+            in_time(pod.vm.agent().create(container, pod.vm.attach(layers).await?)).await
+        };
+        if let Err(error) = create.await {
+            // A slow guest may still carry it out, and the name has to be free for the next attempt.
+            let _ = remove(&pod.vm, &self.name).await;
+            return Err(error);
+        }
+        pod.roster().created(record);
+        Ok(())
     }
 
     /// Gives the VM the container's disk, volumes and devices, and says where the guest finds them.
@@ -108,8 +141,22 @@ impl Container {
             process.exit(0);
             return Ok(());
         }
+        self.start_after(pod, process, async { Ok(()) }).await
+    }
+
+    /// `first` is part of the start, so a signal waits for both.
+    pub async fn start_after(
+        &self,
+        pod: &Arc<Pod>,
+        process: &Arc<Process>,
+        first: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         let _no_freeze = pod.gate.read().await;
-        let guest = process.start(in_time(pod.vm.agent().start(&self.name, process.has_stdin()))).await?;
+        let launch = async {
+            first.await?;
+            in_time(pod.vm.agent().start(&self.name, process.has_stdin())).await
+        };
+        let guest = process.start(launch).await?;
         pod.roster().started(&self.name);
 
         let copy = process.attach(guest);

@@ -14,6 +14,7 @@ mod directory;
 mod error;
 mod events;
 mod fork;
+mod late;
 mod loopback;
 mod memory_limit;
 mod metrics;

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 const RESTART: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const WATCH_AGAIN_AFTER: Duration = Duration::from_secs(1);
-/// A call may have to boot a template or convert a large layer.
+/// A call may have to boot a template.
 const DEADLINE: Duration = Duration::from_secs(600);
 
 pub async fn admit(pod: Pod) -> Result<Admission> {
@@ -30,8 +30,9 @@ pub async fn resize(pod: PodRef, millicpus: u64, memory: u64) -> Result<Size> {
     call(Request::Resize { pod, millicpus, memory }).await
 }
 
+/// A conversion takes as long as it takes.
 pub async fn layers(directories: Vec<PathBuf>) -> Result<Vec<Layer>> {
-    call(Request::Layers(directories)).await
+    call_patiently(Request::Layers(directories)).await
 }
 
 /// Gives each change of a pod's rights. While the daemon is away, there is none.
@@ -79,20 +80,25 @@ async fn ask(request: &Request) -> io::Result<Channel> {
     Ok(channel)
 }
 
-/// Every request may be repeated, so one that a restart cut off is sent again.
 async fn call<T: DeserializeOwned>(request: Request) -> Result<T> {
-    let mut give_up = None;
+    timeout(DEADLINE, call_patiently(request)).await.context("tiffin-node does not answer")?
+}
+
+/// Every request may be repeated, so one that a restart cut off is sent again.
+async fn call_patiently<T: DeserializeOwned>(request: Request) -> Result<T> {
+    let mut give_up = Instant::now() + RESTART;
     loop {
-        let exchange = async { ask(&request).await?.receive::<Reply<T>>().await };
-        match timeout(DEADLINE, exchange).await.context("tiffin-node does not answer")? {
+        let asked = Instant::now();
+        let error = match async { ask(&request).await?.receive::<Reply<T>>().await }.await {
             Ok(reply) => return reply.map_err(anyhow::Error::msg),
-            Err(error) if error.kind() == ErrorKind::InvalidData => {
-                return Err(error).context("tiffin-node's answer");
-            }
-            Err(_) if Instant::now() < *give_up.get_or_insert(Instant::now() + RESTART) => sleep(RETRY_AFTER).await,
-            Err(error) => {
-                return Err(error).context(format!("tiffin-node is not running on this node ({SOCKET})"));
-            }
+            Err(error) if error.kind() == ErrorKind::InvalidData => return Err(error).context("tiffin-node's answer"),
+            Err(error) => error,
+        };
+        // The time that the daemon spent on the request is no part of its absence.
+        give_up += asked.elapsed();
+        if Instant::now() >= give_up {
+            return Err(error).context(format!("tiffin-node is not running on this node ({SOCKET})"));
         }
+        sleep(RETRY_AFTER).await;
     }
 }

@@ -153,6 +153,11 @@ impl Process {
         self.wait_for(State::exited).await
     }
 
+    /// Ends once the process runs, or has exited.
+    pub async fn launched(&self) {
+        self.wait_for(|state| matches!(state, State::Running | State::Exited(_)).then_some(())).await
+    }
+
     /// Says whether the process was running, once a start that is under way has ended. Before that, it exits at once.
     pub async fn signal(&self, signal: u32) -> Result<bool> {
         match self.wait_for(|state| Some(state).filter(|&state| state != State::Starting)).await {

@@ -13,6 +13,7 @@ use containerd_shim::{ExitSignal, TtrpcContext, TtrpcResult};
 use crate::container::Container;
 use crate::error::{Error, to_ttrpc, unsupported};
 use crate::events::{Events, to_any};
+use crate::late::Caller;
 use crate::pod::Pod;
 use crate::process::{State, next_pid};
 use crate::sandbox::Sandbox;
@@ -73,13 +74,13 @@ impl Service {
     }
 }
 
-async fn create_container(pod: Arc<Pod>, request: CreateTaskRequest) -> Result<u32> {
+async fn create_container(pod: Arc<Pod>, request: CreateTaskRequest, caller: Caller) -> Result<u32> {
     if pod.tasks().contains_key(&request.id) {
         bail!(Error::Exists(format!("task {}", request.id)));
     }
     let pid = next_pid();
     let first = Task::first_process(&pod, &request, pid)?;
-    let container = Container::create(&pod, &request).await?;
+    let container = Container::create(&pod, &request, caller).await?;
     ensure!(!pod.is_stopping(), Error::WrongState("the pod's VM has ended".into()));
     Task::add(&pod, request, first, Some(container));
     Ok(pid)
@@ -92,13 +93,14 @@ async fn to_the_end<T: Send + 'static>(change: impl Future<Output = Result<T>> +
 
 #[async_trait]
 impl containerd_shim::Task for Service {
-    async fn create(&self, _: &TtrpcContext, request: CreateTaskRequest) -> TtrpcResult<CreateTaskResponse> {
+    async fn create(&self, call: &TtrpcContext, request: CreateTaskRequest) -> TtrpcResult<CreateTaskResponse> {
         if !request.checkpoint.is_empty() {
             return Err(to_ttrpc(unsupported("restoring a container from a CRIU checkpoint")));
         }
+        let (caller, _presence) = Caller::new(call.timeout_nano);
         let pid = match self.pod.get() {
             None => self.create_sandbox(request).await.map_err(to_ttrpc)?,
-            Some(pod) => to_the_end(create_container(pod.clone(), request)).await?,
+            Some(pod) => to_the_end(create_container(pod.clone(), request, caller)).await?,
         };
         Ok(CreateTaskResponse { pid, ..Default::default() })
     }
@@ -114,6 +116,7 @@ impl containerd_shim::Task for Service {
         let process = task.process(&request.exec_id).map_err(to_ttrpc)?;
         let (state, stdio) = (process.state(), process.stdio.clone());
         let status = match state {
+            State::Created | State::Starting if request.exec_id.is_empty() && task.has_late_start() => Status::RUNNING,
             State::Created | State::Starting => Status::CREATED,
             State::Running => Status::RUNNING,
             State::Exited(_) => Status::STOPPED,

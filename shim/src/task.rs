@@ -88,17 +88,31 @@ impl Task {
         Ok(())
     }
 
-    pub async fn start(&self, exec_id: &str) -> Result<u32> {
+    pub async fn start(self: &Arc<Self>, exec_id: &str) -> Result<u32> {
         let process = self.process(exec_id)?;
         match &self.container {
             None => process.start(async { Ok(()) }).await?,
-            Some(container) if exec_id.is_empty() => container.start(&self.pod, &process).await?,
+            Some(container) if exec_id.is_empty() => {
+                let late = lock(&container.late).take();
+                match late {
+                    Some(late) => drop(tokio::spawn(late.start(self.clone()))),
+                    None => container.start(&self.pod, &process).await?,
+                }
+            }
             Some(container) => self.start_exec(container, exec_id, process.clone()).await?,
         }
         Ok(process.pid)
     }
 
+    /// containerd has been told that the container runs, whether or not it does yet.
+    pub fn has_late_start(&self) -> bool {
+        self.container.as_ref().is_some_and(|container| container.is_late && lock(&container.late).is_none())
+    }
+
     async fn start_exec(&self, container: &Container, exec_id: &str, process: Arc<Process>) -> Result<()> {
+        if self.has_late_start() {
+            self.first.launched().await;
+        }
         let command = Command::Process(self.with_exec(exec_id, |exec| exec.spec.clone())?);
         let launch = in_time(self.pod.vm.agent().exec(&container.name, command, process.has_stdin()));
         let copy = process.attach(process.start(launch).await?);
