@@ -11,13 +11,17 @@ clusterDomain: cluster.local
 clusterDNS: ["@CLUSTER_DNS@"]
 resolvConf: ""
 maxPods: 250
+podPidsLimit: 4096
+featureGates: {ImageVolume: true}
 makeIPTablesUtilChains: false
-# The images cannot be pulled again, and tests fill the memory and the disk on purpose.
+# The nodes' own images cannot be pulled again, and tests fill the memory and the disk on purpose.
 imageGCHighThresholdPercent: 100
 evictionHard: {}
+# A pod is still evicted for exceeding its own storage limits, and soon.
+localStorageCapacityIsolation: true
+volumeStatsAggPeriod: 10s
 # An emulated node is slow, and pays dearly for housekeeping.
 runtimeRequestTimeout: 10m
 nodeStatusUpdateFrequency: 30s
 nodeLeaseDurationSeconds: 120
-volumeStatsAggPeriod: 10m
 containerLogMonitorInterval: 60s

@@ -2,7 +2,7 @@
 # Runs once at boot. The node has no udev, whose work for each new interface would be emulated too.
 set -e
 modprobe kvm_amd || modprobe kvm_intel || echo "this node has no KVM" >&2
-modprobe --all virtio_net overlay tun bridge veth nf_tables nf_conntrack loop
+modprobe --all virtio_net overlay tun bridge br_netfilter veth nf_tables nf_conntrack loop
 sysctl --quiet net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 net.ipv6.conf.all.accept_dad=0 \
     net.ipv6.conf.default.accept_dad=0 fs.inotify.max_user_instances=8192 vm.stat_interval=10
 ip -batch - <<END

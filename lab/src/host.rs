@@ -10,9 +10,9 @@ use nix::unistd::geteuid;
 use crate::cache;
 use crate::process::{Run, cmd};
 
-const PACKAGES: &str = "bc bison build-essential debian-archive-keyring e2fsprogs erofs-utils flex git iproute2 \
-    libelf-dev libprotobuf-dev libseccomp-dev mmdebstrap nftables openssl pkg-config protobuf-compiler python3-venv \
-    shellcheck xz-utils";
+const PACKAGES: &str = "bc bison build-essential curl debian-archive-keyring e2fsprogs erofs-utils flex git \
+    iproute2 libelf-dev libprotobuf-dev libseccomp-dev mmdebstrap nftables openssl pkg-config protobuf-compiler \
+    python3-venv shellcheck xz-utils";
 
 pub fn require_root() -> Result<()> {
     ensure!(geteuid().is_root(), "the lab makes namespaces and installs packages: run it as root");

@@ -4,6 +4,7 @@ mod build;
 mod cache;
 mod cluster;
 mod host;
+mod overlay;
 mod process;
 mod product;
 mod remote;
@@ -51,6 +52,8 @@ enum Verb {
     },
     /// Import an OCI or Docker image archive into every node
     Load { file: PathBuf },
+    /// Print the path of a lab image's OCI archive, after building it if need be
+    Image { name: String },
     /// Run the lints and the tests
     #[command(hide = true, override_usage = "hack/test [--all] [FILTER]")]
     Test(suite::Selection),
@@ -65,6 +68,9 @@ enum Verb {
     /// The nodes' end of `node`
     #[command(hide = true)]
     Serve { token_file: PathBuf },
+    /// A CNI plugin on the nodes
+    #[command(hide = true)]
+    Overlay,
 }
 
 fn main() -> ExitCode {
@@ -103,6 +109,7 @@ fn run(verb: Verb) -> Result<u8> {
             }
         }
         Verb::Load { file } => Lab::running()?.load(&file)?,
+        Verb::Image { name } => println!("{}", build::workbench::archive(&name)?.display()),
         Verb::Test(selection) => suite::run(&selection)?,
         Verb::With { command } => {
             product::prepare()?;
@@ -114,6 +121,7 @@ fn run(verb: Verb) -> Result<u8> {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, remote::PORT))?;
             remote::serve(&listener, &cache::read_text(token_file)?)?;
         }
+        Verb::Overlay => overlay::plugin()?,
     }
     Ok(0)
 }

@@ -12,7 +12,8 @@ use crate::cluster::{Lab, Lease, Shape};
 use crate::process::{Run, wait_for};
 use crate::{cache, host};
 
-const PROGRAMS: [&str; 3] = ["containerd-shim-tiffin-v2", "tiffin-vmm", DAEMON];
+const PROGRAMS: [&str; 4] = [SHIM, "tiffin-vmm", "tiffin-files", DAEMON];
+pub const SHIM: &str = "containerd-shim-tiffin-v2";
 const DAEMON: &str = "tiffin-node";
 const AGENT: &str = "tiffin-agent";
 const DAEMON_SOCKET: &str = "/run/tiffin/node.sock";

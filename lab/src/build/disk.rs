@@ -12,6 +12,8 @@ use crate::process::{Run, cmd, contained};
 /// The disk is sparse, and so is what a running node writes.
 const SIZE: &str = "64G";
 
+const CNI_PLUGINS: [&str; 5] = ["bridge", "host-local", "loopback", "portmap", "ptp"];
+
 /// Unpacks the node's settings from its second disk.
 const INIT: &str = "#!/bin/sh
 mount -o remount,rw,noatime,noinit_itable / && tar -xf /dev/vdb -C / --no-overwrite-dir && exec /sbin/init
@@ -30,9 +32,9 @@ for archive; do "$tree/usr/local/bin/ctr" --namespace k8s.io images import --loc
 kill $!; wait
 "#;
 
-/// A directory with `disk`, `vmlinuz` and `initrd.img`.
-pub fn node(system: &Path, kubernetes: &Path, containerd: &Path, images: &Path) -> Result<PathBuf> {
-    let inputs = format!("{system:?} {kubernetes:?} {containerd:?} {images:?}");
+/// A directory with `disk`, `vmlinuz` and `initrd.img`. All that is in the directories `programs` goes on the `PATH`.
+pub fn node(system: &Path, kubernetes: &Path, programs: &[PathBuf], images: &Path) -> Result<PathBuf> {
+    let inputs = format!("{system:?} {kubernetes:?} {programs:?} {images:?}");
     cache::product("node", &[include_str!("disk.rs"), &inputs], |out| {
         let tree = out.join("tree");
         cmd!("cp", "--archive", system, tree).quietly()?;
@@ -40,9 +42,11 @@ pub fn node(system: &Path, kubernetes: &Path, containerd: &Path, images: &Path) 
             fs::copy(tree.join(name), out.join(name))?;
         }
         let (bin, cni) = (tree.join("usr/local/bin"), tree.join("opt/cni/bin"));
-        cmd!("install", "-Dt", bin).args(cache::entries(containerd, |_| true)?).quietly()?;
+        for dir in programs {
+            cmd!("install", "-Dt", bin).args(cache::entries(dir, |_| true)?).quietly()?;
+        }
         cmd!("install", "-Dt", bin, "kubelet", "kube-proxy", "runc").current_dir(kubernetes).quietly()?;
-        cmd!("install", "-Dt", cni, "bridge", "host-local", "loopback").current_dir(kubernetes).quietly()?;
+        cmd!("install", "-Dt", cni).args(CNI_PLUGINS).current_dir(kubernetes).quietly()?;
         let init = tree.join("usr/sbin/lab-init");
         fs::write(&init, INIT)?;
         fs::set_permissions(&init, fs::Permissions::from_mode(0o755))?;

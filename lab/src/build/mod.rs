@@ -1,10 +1,11 @@
 //! Everything that the lab builds and caches, other than tiffin's own crates.
 
-mod debian;
+pub mod debian;
 mod disk;
 pub mod guest;
 mod images;
 pub mod tools;
+pub mod workbench;
 
 use std::path::PathBuf;
 use std::thread;
@@ -15,12 +16,14 @@ use crate::process::join;
 
 /// The cached directories that a cluster starts from.
 pub struct Parts {
-    /// etcd and the Kubernetes programs.
+    /// etcd, CoreDNS and the Kubernetes programs.
     pub kubernetes: PathBuf,
     /// The Debian tree that a node's disk was made from.
     pub system: PathBuf,
     /// A node's `disk`, `vmlinuz` and `initrd.img`.
     pub node: PathBuf,
+    /// A Debian tree with the image registry.
+    pub registry: PathBuf,
     /// A Python environment.
     pub python: PathBuf,
 }
@@ -30,11 +33,13 @@ pub fn parts() -> Result<Parts> {
     thread::scope(|scope| {
         let kubernetes = scope.spawn(tools::kubernetes);
         let containerd = scope.spawn(tools::containerd);
+        let policies = scope.spawn(tools::network_policies);
+        let registry = scope.spawn(debian::registry);
         let python = scope.spawn(tools::python);
         let system = debian::node()?;
         let images = images::archives(&system)?;
         let kubernetes = join(kubernetes)?;
-        let node = disk::node(&system, &kubernetes, &join(containerd)?, &images)?;
-        Ok(Parts { kubernetes, system, node, python: join(python)? })
+        let node = disk::node(&system, &kubernetes, &[join(containerd)?, join(policies)?], &images)?;
+        Ok(Parts { kubernetes, system, node, registry: join(registry)?, python: join(python)? })
     })
 }

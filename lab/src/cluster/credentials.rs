@@ -12,6 +12,8 @@ use crate::cache;
 use crate::process::{Run, cmd};
 
 pub const ADMIN: &str = "admin";
+/// kube-proxy and the NetworkPolicy enforcer.
+pub const NETWORK: &str = "network";
 /// The daemon has this account's rights and no others, so the tests check the RBAC rules in `manifests/`.
 pub const TIFFIN_NODE: &str = "system:serviceaccount:tiffin-system:tiffin-node";
 
@@ -30,7 +32,11 @@ impl Credentials {
         self.certify("ca", None)?;
         self.certify("api", Some(&format!("IP:{},IP:{},DNS:kubernetes.default.svc", plan::LAB_V4, plan::API_SERVICE)))?;
         cmd!("openssl", "genrsa", "-out", self.file("accounts.key"), "2048").quietly()?;
-        let mut users = vec![(ADMIN.into(), "system:masters"), (TIFFIN_NODE.into(), "system:serviceaccounts")];
+        let mut users = vec![
+            (ADMIN.into(), "system:masters"),
+            (NETWORK.into(), "system:masters"),
+            (TIFFIN_NODE.into(), "system:serviceaccounts"),
+        ];
         for node in Node::all(nodes) {
             self.certify(&node.name(), Some(&format!("IP:{}", node.v4())))?;
             users.push((kubelet(node), "system:nodes"));

@@ -1,21 +1,28 @@
 //! A node's virtual machine, and the settings that it unpacks at boot.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::plan::{self, Node};
-use super::{State, credentials};
+use super::State;
+use super::credentials::{self, NETWORK, TIFFIN_NODE};
+use super::plan::Node;
+use crate::build::debian;
 use crate::process::{Run, cmd};
-use crate::{cache, host};
+use crate::{cache, host, product};
 
 /// The user whose token opens a node's remote shell.
 pub const SHELL_USER: &str = "shell";
 
+const OVERLAY_PLUGIN: &str = "opt/cni/bin/lab-overlay";
 const FILES: &[(&str, &str)] = &[
-    ("etc/cni/net.d/lab.conflist", include_str!("../../node/cni.conflist")),
+    ("etc/cni/net.d/lab.conflist", include_str!("../../node/bridge.conflist")),
+    ("etc/cni/ptp.d/lab.conflist", include_str!("../../node/ptp.conflist")),
+    // The lab's registry stands in for every other.
+    ("etc/containerd/certs.d/_default/hosts.toml", "server = 'http://@REGISTRY@'\n"),
     ("etc/containerd/config.toml", include_str!("../../node/containerd.toml")),
     ("etc/crictl.yaml", "runtime-endpoint: unix:///run/containerd/containerd.sock\ntimeout: 120\n"),
     ("etc/hostname", "@NAME@\n"),
@@ -24,10 +31,13 @@ const FILES: &[(&str, &str)] = &[
     ("etc/lab/setup.sh", include_str!("../../node/setup.sh")),
     ("etc/resolv.conf", ""),
     ("etc/systemd/system/containerd.service", include_str!("../../node/containerd.service")),
+    ("etc/systemd/system/kube-proxy.service", include_str!("../../node/kube-proxy.service")),
     ("etc/systemd/system/kubelet.service", include_str!("../../node/kubelet.service")),
     ("etc/systemd/system/lab.target", include_str!("../../node/lab.target")),
+    ("etc/systemd/system/network-policies.service", include_str!("../../node/network-policies.service")),
     ("etc/systemd/system/tiffin-lab.service", include_str!("../../node/tiffin-lab.service")),
     ("etc/systemd/system/tiffin-node.service", include_str!("../../node/tiffin-node.service")),
+    (OVERLAY_PLUGIN, "#!/bin/sh\nexec /usr/local/bin/tiffin-lab overlay\n"),
 ];
 
 const BOOT: &str = "root=/dev/vda rw init=/usr/sbin/lab-init console=ttyS0 loglevel=5 panic=-1 net.ifnames=0 \
@@ -48,50 +58,40 @@ const SPARE_FIRST_CPU: &str = "isolcpus=0 irqaffinity=1-2";
 
 /// Writes the archive that becomes the node's second disk.
 fn pack_settings(state: &State, node: Node) -> Result<PathBuf> {
-    let values = [
-        ("@NAME@", node.name()),
-        ("@NODE_V4@", node.v4().to_string()),
-        ("@NODE_V6@", node.v6()),
-        ("@PODS_V4@", node.pods_v4()),
-        ("@PODS_V6@", node.pods_v6()),
-        ("@LAB_V4@", plan::LAB_V4.into()),
-        ("@LAB_V6@", plan::LAB_V6.into()),
-        ("@CLUSTER_DNS@", plan::CLUSTER_DNS.into()),
-    ];
     let tree = state.scratch().join(node.name());
     for (path, template) in FILES {
-        cache::write(
-            tree.join(path),
-            values.iter().fold(template.to_string(), |text, (key, value)| text.replace(key, value)),
-        )?;
+        cache::write(tree.join(path), node.fill(template))?;
     }
+    fs::set_permissions(tree.join(OVERLAY_PLUGIN), fs::Permissions::from_mode(0o755))?;
 
     let (credentials, etc) = (state.credentials(), tree.join("etc/lab"));
-    for (file, user) in [("kubelet", &*credentials::kubelet(node)), ("tiffin-node", credentials::TIFFIN_NODE)] {
+    let kubelet = credentials::kubelet(node);
+    for (file, user) in [("kubelet", &*kubelet), ("tiffin-node", TIFFIN_NODE), ("network", NETWORK)] {
         fs::write(etc.join(format!("{file}.kubeconfig")), credentials.kubeconfig(user, Path::new("/etc/lab/ca.crt"))?)?;
     }
     fs::write(etc.join("token"), credentials.token(SHELL_USER)?)?;
+    cache::write(etc.join("network/token"), credentials.token(NETWORK)?)?;
     fs::copy(credentials.file("ca.crt"), etc.join("ca.crt"))?;
     for kind in ["crt", "key"] {
         fs::copy(credentials.file(&format!("{}.{kind}", node.name())), etc.join(format!("node.{kind}")))?;
     }
     fs::create_dir_all(tree.join("usr/local/bin"))?;
     fs::copy("/proc/self/exe", tree.join("usr/local/bin/tiffin-lab"))?;
+    // containerd asks a shim for its features only at its own start, which comes before tiffin is installed.
+    cmd!("install", "-Dt", tree.join("opt/tiffin/bin"), product::binaries().join(product::SHIM)).quietly()?;
 
     let archive = tree.with_extension("tar");
-    cmd!("tar", "--create", "--file", archive, "--directory", tree, "etc", "usr").quietly()?;
+    cmd!("tar", "--create", "--file", archive, "--directory", tree, "etc", "opt", "usr").quietly()?;
     Ok(archive)
 }
 
 /// The QEMU of the node's own Debian release, whatever the host's. Debian 12's can crash while a node boots.
 fn qemu(system: &Path) -> Command {
-    let libraries = system.join("usr/lib/x86_64-linux-gnu");
-    let mut qemu = Command::new(libraries.join("ld-linux-x86-64.so.2"));
-    qemu.arg("--library-path").arg(&libraries).arg(system.join("usr/bin/qemu-system-x86_64"));
+    let mut qemu = debian::program(system, "qemu-system-x86_64");
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
         qemu.arg("-L").arg(system.join(firmware));
     }
-    qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
+    qemu.env("QEMU_MODULE_DIR", system.join(debian::LIBRARIES).join("qemu"));
     qemu
 }
 

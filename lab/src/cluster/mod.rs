@@ -83,6 +83,7 @@ impl Lab {
             .env("TIFFIN_LAB", env::current_exe()?)
             .env("TIFFIN_LAB_IPV4", plan::LAB_V4)
             .env("TIFFIN_LAB_IPV6", plan::LAB_V6)
+            .env("TIFFIN_LAB_REGISTRY", plan::REGISTRY)
             .env("TIFFIN_CACHE", cache::root());
         Ok(command)
     }
@@ -93,20 +94,20 @@ impl Lab {
         remote::call(stream, &token, argv, stdin, &mut io::stdout(), &mut io::stderr())
     }
 
-    /// Runs a command on a node. Its output is shown only if it fails.
-    pub fn execute(&self, node: Node, argv: &[&str], stdin: impl Read + Send + 'static) -> Result<()> {
+    /// Runs a command on a node, and returns its standard output. A failure carries both outputs.
+    pub fn execute(&self, node: Node, argv: &[&str], stdin: impl Read + Send + 'static) -> Result<String> {
         let (stream, token) = self.dial(node)?;
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
         let code = remote::call(stream, &token, argv, stdin, &mut stdout, &mut stderr)?;
-        stdout.append(&mut stderr);
-        ensure!(code == 0, "{argv:?} failed on {} ({code}):\n{}", node.name(), tail(&String::from_utf8_lossy(&stdout)));
-        Ok(())
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        ensure!(code == 0, "{argv:?} failed on {} ({code}):\n{}", node.name(), tail(&(stdout + &stderr)));
+        Ok(stdout)
     }
 
     /// Replaces a file on a node by renaming, so that running programs keep the old one.
     pub fn put(&self, node: Node, path: &str, contents: &[u8]) -> Result<()> {
         let script = r#"install -D /dev/stdin "$0.$$" && mv "$0.$$" "$0""#;
-        self.execute(node, &["sh", "-c", script, path], Cursor::new(contents.to_vec()))
+        self.execute(node, &["sh", "-c", script, path], Cursor::new(contents.to_vec())).map(drop)
     }
 
     /// Copies a program into every node's `/usr/local/bin`.
@@ -119,7 +120,7 @@ impl Lab {
     pub fn load(&self, archive: &Path) -> Result<()> {
         self.nodes().try_for_each(|node| {
             let file = File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
-            self.execute(node, &["ctr", "--namespace=k8s.io", "images", "import", "--local", "-"], file)
+            self.execute(node, &["ctr", "--namespace=k8s.io", "images", "import", "--local", "-"], file).map(drop)
         })
     }
 

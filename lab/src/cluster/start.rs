@@ -59,6 +59,11 @@ impl Lab {
             // A node is born with a taint, which goes some time after it is ready.
             let taints = || ask(&["node", &node.name(), "--output=jsonpath={.spec.taints}"]);
             lease.wait_for(&format!("{} to take pods", node.name()), || taints().is_ok_and(|list| list.is_empty()))?;
+            let tables = || lab.execute(node, &["nft", "list", "tables"], io::empty());
+            for daemon in ["kube-proxy", "kube-network-policies"] {
+                let has_rules = || tables().is_ok_and(|tables| tables.contains(daemon));
+                lease.wait_for(&format!("{daemon} on {}", node.name()), has_rules)?;
+            }
         }
         lease.wait_for("the default service account", || ask(&["serviceaccount", "default"]).is_ok())?;
         eprintln!("lab: started in {} s", start.elapsed().as_secs());

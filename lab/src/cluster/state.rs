@@ -31,6 +31,7 @@ impl State {
         symlink(&parts.kubernetes, self.kubernetes())?;
         symlink(&parts.system, self.system())?;
         symlink(&parts.node, self.node_files())?;
+        symlink(&parts.registry, self.registry_tree())?;
         symlink(&parts.python, self.python())?;
         let credentials = self.credentials();
         credentials.create(nodes)?;
@@ -85,6 +86,15 @@ impl State {
 
     pub fn node_files(&self) -> PathBuf {
         self.0.join("node")
+    }
+
+    pub fn registry_tree(&self) -> PathBuf {
+        self.0.join("registry")
+    }
+
+    /// What has been pushed to the registry, which may be too much for memory.
+    pub fn pushed_images(&self) -> PathBuf {
+        self.0.join("pushed")
     }
 
     pub fn python(&self) -> PathBuf {

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -12,8 +13,9 @@ use anyhow::{Context, Result, bail};
 use nix::sys::wait::wait;
 use nix::unistd::Pid;
 
-use super::plan::{self, Node};
+use super::plan::{self, Node, PodNetwork};
 use super::{State, machine};
+use crate::build::debian;
 use crate::cache;
 use crate::process::{Run, cmd, tail, wait_for};
 
@@ -37,10 +39,12 @@ pub fn supervise(nodes: u8, memory_gib: u32) -> Result<()> {
         daemons.start(&node.name(), &mut machine::command(&state, node, memory_gib)?)?;
     }
     daemons.start_control_plane()?;
+    daemons.start_dns()?;
+    daemons.start_registry()?;
     daemons.watch()
 }
 
-/// A bridge with a tap for each node, a route to each node's pods, and no route out.
+/// A bridge with a tap for each node, routes to the pods and the Services, and no route out.
 fn wire(nodes: u8) -> Result<()> {
     fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
     fs::write("/proc/sys/net/ipv6/conf/all/forwarding", "1")?;
@@ -53,10 +57,13 @@ fn wire(nodes: u8) -> Result<()> {
     for node in Node::all(nodes) {
         ip(&format!("tuntap add {} mode tap", node.name()))?;
         ip(&format!("link set {} master lab up", node.name()))?;
-        ip(&format!("route add {} via {}", node.pods_v4(), node.v4()))?;
-        ip(&format!("route add {} via {}", node.pods_v6(), node.v6()))?;
+        for network in [PodNetwork::Bridge, PodNetwork::Ptp] {
+            ip(&format!("route add {} via {}", node.pods_v4(network), node.v4()))?;
+            ip(&format!("route add {} via {}", node.pods_v6(network), node.v6()))?;
+        }
     }
-    Ok(())
+    ip(&format!("route add {} via {}", plan::SERVICES_V4, Node(1).v4()))?;
+    ip(&format!("route add {} via {}", plan::SERVICES_V6, Node(1).v6()))
 }
 
 struct Daemons<'a> {
@@ -80,7 +87,8 @@ impl Daemons<'_> {
     }
 
     fn start_control_plane(&mut self) -> Result<()> {
-        let (address, port, services) = (plan::LAB_V4, plan::API_PORT, plan::SERVICES);
+        let (address, port) = (plan::LAB_V4, plan::API_PORT);
+        let services = [plan::SERVICES_V4, plan::SERVICES_V6].join(",");
         self.start_part(
             "etcd",
             &format!("--data-dir=../scratch/etcd --listen-client-urls={ETCD} --advertise-client-urls={ETCD}"),
@@ -92,7 +100,8 @@ impl Daemons<'_> {
                 --service-cluster-ip-range={services} --allow-privileged
                 --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv
                 --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction
-                --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1
+                --feature-gates=MutatingAdmissionPolicy=true,ImageVolume=true
+                --runtime-config=admissionregistration.k8s.io/v1beta1
                 --service-account-issuer=https://kubernetes.default.svc
                 --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key
                 --kubelet-client-certificate=api.crt --kubelet-client-key=api.key --kubelet-timeout=60s
@@ -101,9 +110,10 @@ impl Daemons<'_> {
         )?;
         let ready = || Ok(self.state.kubectl().args(["get", "--raw=/readyz"]).quietly().is_ok());
         wait_for("the API server", Duration::from_secs(180), ready)?;
-        let policy = self.state.scratch().join("pull-policy.yaml");
-        fs::write(&policy, include_str!("pull-policy.yaml"))?;
-        self.state.kubectl().args(["create", "--filename"]).arg(policy).quietly()?;
+        // The range of Services and the namespace kube-system may come a moment later.
+        let objects = self.write_settings("objects.yaml", include_str!("objects.yaml"))?;
+        let apply = || self.state.kubectl().args(["apply", "--filename"]).arg(&objects).quietly();
+        wait_for("the lab's objects", Duration::from_secs(30), || Ok(apply().is_ok())).or_else(|_| apply())?;
         let client = "--kubeconfig=../kubeconfig --leader-elect=false --secure-port=0";
         self.start_part("kube-scheduler", client)?;
         self.start_part(
@@ -113,6 +123,24 @@ impl Daemons<'_> {
                 --node-monitor-grace-period=15m --kube-api-qps=200 --kube-api-burst=400"
             ),
         )
+    }
+
+    fn start_dns(&mut self) -> Result<()> {
+        self.write_settings("Corefile", include_str!("Corefile"))?;
+        self.start_part("coredns", "-conf=../scratch/Corefile")
+    }
+
+    fn start_registry(&mut self) -> Result<()> {
+        let settings = self.write_settings("registry.yaml", include_str!("registry.yaml"))?;
+        fs::create_dir(self.state.pushed_images())?;
+        let mut registry = debian::program(&self.state.registry_tree(), "docker-registry");
+        self.start("registry", registry.arg("serve").arg(settings).current_dir(self.state.pushed_images()))
+    }
+
+    fn write_settings(&self, name: &str, template: &str) -> Result<PathBuf> {
+        let path = self.state.scratch().join(name);
+        cache::write(&path, plan::fill(template))?;
+        Ok(path)
     }
 
     /// Half a lab would fail tests in misleading ways, so the first daemon to end ends it.
