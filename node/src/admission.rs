@@ -1,9 +1,10 @@
 //! Decides how a pod starts, or why it does not.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, VolumeMount};
 use kube::ResourceExt;
 use sha2::{Digest, Sha256};
 use tiffin_api::{Annotations, Key};
@@ -132,12 +133,18 @@ fn declared(spec: &PodSpec) -> Vec<Declared> {
 
 fn volume_uses(spec: &PodSpec) -> Vec<VolumeUse> {
     let uses = spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|container| {
-        let mounts = container.volume_mounts.iter().flatten().map(|mount| (&mount.mount_path, &mount.name));
-        let devices = container.volume_devices.iter().flatten().map(|device| (&device.device_path, &device.name));
-        mounts.chain(devices).map(|(path, volume)| VolumeUse {
+        let part = |mount: &VolumeMount| match &mount.sub_path_expr {
+            // It is expanded with the container's own variables.
+            Some(expression) => format!("/{}/{expression}", container.name),
+            None => mount.sub_path.clone().unwrap_or_default(),
+        };
+        let mounts = container.volume_mounts.iter().flatten().map(move |it| (&it.mount_path, &it.name, part(it)));
+        let devices = container.volume_devices.iter().flatten().map(|it| (&it.device_path, &it.name, String::new()));
+        mounts.chain(devices).map(|(path, volume, part)| VolumeUse {
             container: container.name.clone(),
-            path: std::path::Path::new("/").join(path),
+            path: Path::new("/").join(path),
             volume: volume.clone(),
+            part,
         })
     });
     uses.collect()

@@ -89,6 +89,8 @@ pub struct VolumeUse {
     pub container: String,
     pub path: PathBuf,
     pub volume: String,
+    /// Equal for uses of the same part of the volume, and empty for the whole.
+    pub part: String,
 }
 
 /// A container as its pod's spec declares it.

@@ -66,12 +66,16 @@ impl Shares {
         Ok(name)
     }
 
+    /// What a pod's spec calls the source of a mount. A clone may have another claim under the same name.
+    pub fn key(&self, container: &str, path: &Path) -> Option<String> {
+        self.declared(container, path).map(|it| format!("{}/{}", it.volume, it.part))
+    }
+
     /// Notes that a container has a volume at `path`, and gives the volume's name.
     /// Outside a pod's spec, that is the last part of the path.
     pub fn note(&self, container: &str, path: &Path, writable: bool) -> String {
-        let declared = self.uses.iter().find(|it| it.container == container && it.path == path);
         let last_part = || path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let name = declared.map_or_else(last_part, |it| it.volume.clone());
+        let name = self.declared(container, path).map_or_else(last_part, |it| it.volume.clone());
         lock(&self.written).extend(writable.then(|| name.clone()));
         name
     }
@@ -99,6 +103,10 @@ impl Shares {
         self.server.wait().await.exited().await;
     }
 
+    fn declared(&self, container: &str, path: &Path) -> Option<&VolumeUse> {
+        self.uses.iter().find(|it| it.container == container && it.path == path)
+    }
+
     async fn start(&self, inherited: Option<Fd>) -> Result<()> {
         let program = Install::beside_current_exe()?.file_server;
         let server = Server::start(&program, self.requests.clone(), Some(&self.cgroup), inherited).await?;
@@ -114,8 +122,12 @@ mod tests {
     #[tokio::test]
     async fn s9_a_fork_needs_consent_for_each_writable_volume_by_its_name() {
         let uses = [("/a", "data"), ("/b/", "models")];
-        let uses =
-            uses.map(|(path, name)| VolumeUse { container: "main".into(), path: path.into(), volume: name.into() });
+        let uses = uses.map(|(path, name)| VolumeUse {
+            container: "main".into(),
+            path: path.into(),
+            volume: name.into(),
+            part: String::new(),
+        });
         let shares =
             Shares::new(Fd::new(tempfile::tempfile().unwrap()), Path::new(""), uses.into(), None).await.unwrap();
         assert_eq!(shares.note("main", Path::new("/b"), false), "models");

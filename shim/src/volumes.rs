@@ -72,7 +72,8 @@ impl Volumes {
                 let options = share_options(bind, host)?;
                 read_only = options.read_only == ReadOnly::All;
                 pod.shares.note(container, destination, !read_only);
-                Source::Share(pod.shares.serve(&owner.anonymous(host), host, options).await?)
+                let key = pod.shares.key(container, destination).unwrap_or_else(|| owner.anonymous(host));
+                Source::Share(pod.shares.serve(&key, host, options).await?)
             }
         };
         self.mounts.push(Mount { destination: destination.clone(), source, read_only });

@@ -90,8 +90,9 @@ impl Vm {
         if size != present {
             state.change(Change::Grow { size, kvm: open_kvm()? }).await?;
             let memory = high_memory(boot_memory, present.memory).end..high_memory(boot_memory, size.memory).end;
-            state.inventory.size = size;
             self.agent.grow(memory, size.vcpus).await?;
+            // Only now, so that another try repeats both steps.
+            state.inventory.size = size;
         }
         Ok(())
     }

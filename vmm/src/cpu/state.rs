@@ -66,6 +66,8 @@ impl Vcpu {
         let fd = vm.create_vcpu(id.into()).context("cannot create a vCPU")?;
         let cpuid = super::cpuid::for_vcpu(kvm, id, count)?;
         fd.set_cpuid2(&cpuid).context("cannot set the vCPU's features")?;
+        // KVM delivers no interrupt to a new vCPU until some APIC changes, which in a running guest none may.
+        fd.set_lapic(&fd.get_lapic()?)?;
 
         let mut msrs = Msrs::new(0)?;
         for &index in MSRS {
