@@ -6,6 +6,8 @@ mod egress;
 mod failures;
 mod families;
 mod fork;
+mod network;
 mod pods;
 mod refusals;
+mod resources;
 mod subject;
