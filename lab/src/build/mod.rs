@@ -1,5 +1,6 @@
 //! Everything that the lab builds and caches, other than tiffin's own crates.
 
+pub mod critest;
 pub mod debian;
 mod disk;
 pub mod guest;

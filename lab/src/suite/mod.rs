@@ -1,5 +1,6 @@
-//! `hack/test`: the lints, the unit tests, then the end-to-end tests.
+//! `hack/test`: the lints, the unit tests, the end-to-end tests, then critest.
 
+mod critest;
 mod end_to_end;
 
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::build::tools;
+use crate::build::{tools, workbench};
 use crate::cache;
 use crate::process::{Run, cmd};
 use crate::product::{self, cargo};
@@ -32,7 +33,8 @@ pub fn run(selection: &Selection) -> Result<()> {
     }
     let unit = test_programs(&[])?;
     let end_to_end = test_programs(&END_TO_END)?;
-    let mut selected = 0;
+    let with_critest = selection.all && critest::NAME.contains(filter.unwrap_or_default());
+    let mut selected = usize::from(with_critest);
     for program in unit.iter().chain(&end_to_end) {
         selected += program.tests(selection)?.len();
     }
@@ -47,7 +49,9 @@ pub fn run(selection: &Selection) -> Result<()> {
     if filter.is_none() {
         cargo("test").args(["--doc", "--quiet"]).loudly()?;
     }
-    end_to_end::run(&end_to_end, selection)
+    end_to_end.iter().try_for_each(|program| workbench::build_for(&program.tests(selection)?))?;
+    let tested = end_to_end::run(&end_to_end, selection);
+    if with_critest { tested.and(critest::run()) } else { tested }
 }
 
 fn lint() -> Result<()> {
