@@ -1,0 +1,6 @@
+//! Container images, pulled from the lab's registry.
+
+mod conversion;
+mod fidelity;
+pub mod published;
+mod setting;
