@@ -33,6 +33,15 @@ async fn s1_the_wall_clock_is_right_at_once_and_frozen_time_does_not_count_for_s
 }
 
 #[tokio::test]
+async fn a_correction_of_the_wall_clock_is_gradual() -> Result<()> {
+    let mut sandbox = python(SMALL, include_str!("programs/slew.py")).await?;
+    sandbox.vm.agent().slew_clock(-90_000).await?;
+    let pending: i64 = ask(&mut sandbox).await?.parse()?;
+    assert!((-90_000..-80_000).contains(&pending), "{pending} µs are still to go");
+    Ok(())
+}
+
+#[tokio::test]
 async fn s2_no_two_clones_draw_the_same_random_bytes() -> Result<()> {
     let mut source = python(SMALL, include_str!("programs/random_draws.py")).await?;
     let mut frozen = source.vm.freeze().await?;
