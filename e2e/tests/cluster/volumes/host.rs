@@ -49,6 +49,9 @@ fn v4_s9_e6_a_user_works_on_persistent_volumes_and_host_paths() -> Result<()> {
         check_each(&pods, sees_the_others_and_the_node)?;
         check_each(&pods, |pod| follows_no_link_to_the_node(pod, &store))?;
         keeps_open_files_through_a_fork(namespace, &store, &pods[1])?;
+        if short_or_long(false, true) {
+            moves_open_files_to_another_claim(namespace, &store, &pods[1])?;
+        }
 
         // The directory that a subPath has mounted becomes a link, before the kubelet and the shims clean up.
         pods[1].py("os.rename('/data/part', '/data/moved'), os.symlink(canary, '/data/part')")?;
@@ -107,6 +110,18 @@ fn keeps_open_files_through_a_fork(namespace: &Namespace, store: &Store, source:
     assert_eq!(clone.py("read('a'), read('c')")?, "('one two', 'other')");
     assert_eq!(source.py("[os.pread(file.fileno(), 4, 0) for file in held]")?, "[b'one ', b'one ', b'one ']");
     assert_eq!(store.sh("cat data/pod/a")?, "one two");
+    Ok(())
+}
+
+fn moves_open_files_to_another_claim(namespace: &Namespace, store: &Store, source: &Pod) -> Result<()> {
+    store.sh("cp -a data copy; touch copy/part/copied")?;
+    let mut spec = source.spec.fork("copied").annotate(SHARE_VOLUMES, "data,open,single");
+    spec.0["spec"]["volumes"][0] = store.claim("copy", "Filesystem")?;
+    spec.0["spec"]["volumes"][0]["name"] = "data".into();
+    let clone = namespace.start(spec)?;
+    assert_eq!(clone.py("[outcome(file.write, b'new') for file in held[:2]]")?, "['done', 'ESTALE']");
+    assert_eq!(clone.py("read('a'), read('/part/copied'), read('/data/inner/own')")?, "('one new', '', 'pod')");
+    assert_eq!(store.sh("cat copy/pod/a data/pod/a")?, "one newone two");
     Ok(())
 }
 
