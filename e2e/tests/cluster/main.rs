@@ -12,4 +12,5 @@ mod pods;
 mod refusals;
 mod resources;
 mod subject;
+mod volumes;
 mod workloads;
