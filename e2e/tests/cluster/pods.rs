@@ -34,13 +34,9 @@ fn a_pod_runs_on_its_own_kernel_and_behaves_like_any_other() -> Result<()> {
             assert!(page.ends_with("hello\n"), "{page}");
         }
 
-        // This stops the pod as a deletion does, but keeps its status.
-        namespace.kubectl(&["patch", "pod", "plain", "-p", r#"{"spec": {"activeDeadlineSeconds": 1}}"#])?;
-        let codes = pod.await_status("report both exits", |status| {
-            let all = status["containerStatuses"].as_array()?.iter();
-            all.map(|it| it["state"]["terminated"]["exitCode"].as_u64()).collect::<Option<Vec<_>>>()
-        })?;
-        assert_eq!(codes, [137, 7], "of `deaf` and `main`");
+        pod.stop()?;
+        assert_eq!(pod.await_end_of("main")?["exitCode"], 7);
+        assert_eq!(pod.await_end_of("deaf")?["exitCode"], 137);
         assert!(pod.logs("main")?.ends_with("bye"));
         Ok(())
     })
