@@ -45,6 +45,7 @@ fn an_unfit_source_or_clone_is_refused_by_name_and_the_source_is_unharmed() -> R
                 (clone("image").with_main("image", PYTHON), "has the image"),
                 (clone("command").with_main("command", ["true"]), "has another command"),
                 (clone("container").with_main("name", "other"), "the source has no container"),
+                (clone("user").with("securityContext", json!({"runAsUser": 1})), "spec.securityContext differs"),
                 (clone("small").memory_limit("64Mi"), "memory limit of 64 MiB is too small"),
             ],
         )?;
@@ -74,6 +75,32 @@ fn a_mistyped_annotation_or_a_host_namespace_is_refused_by_name() -> Result<()> 
                 (Spec::idle("host").with("hostNetwork", true), "hostNetwork"),
             ],
         )
+    })
+}
+
+#[test]
+fn a_field_that_cannot_be_honoured_is_refused_by_its_path() -> Result<()> {
+    scenario("fields", |namespace| {
+        let selinux = json!({"seLinuxOptions": {"level": "s0:c1"}});
+        let shared = json!([{"name": "v", "mountPath": "/v", "mountPropagation": "Bidirectional"}]);
+        let shared = Spec::idle("shared")
+            .with("volumes", json!([{"name": "v", "emptyDir": {}}]))
+            .with_main("securityContext", json!({"privileged": true}))
+            .with_main("volumeMounts", shared);
+        let sctp = json!([{"containerPort": 9, "protocol": "SCTP"}]);
+        let socket = json!([{"name": "v", "hostPath": {"path": "/run/unused.sock", "type": "Socket"}}]);
+        let mut cases = vec![
+            (Spec::idle("selinux").with_main("securityContext", selinux), "[main].securityContext.seLinuxOptions"),
+            (shared, "spec.containers[main].volumeMounts.mountPropagation: Bidirectional"),
+            (Spec::idle("pid").with("hostPID", true), "hostPID"),
+            (Spec::idle("ipc").with("hostIPC", true), "hostIPC"),
+            (Spec::idle("sctp").with_main("ports", sctp), "spec.containers[main].ports.protocol: SCTP"),
+            (Spec::idle("socket").with("volumes", socket), "spec.volumes[v].hostPath.type: Socket"),
+            // The kubelet refuses this itself, because the shim does not offer it.
+            (Spec::idle("users").with("hostUsers", false), "does not support user namespaces"),
+        ];
+        cases.truncate(short_or_long(2, cases.len()));
+        expect_refusals(namespace, cases)
     })
 }
 
