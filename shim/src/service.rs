@@ -1,10 +1,11 @@
 //! containerd's task API.
 
+use std::fs;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use containerd_shim::api::*;
 use containerd_shim::protos::types::task::ProcessInfo;
@@ -20,6 +21,7 @@ use crate::sandbox::Sandbox;
 use crate::task::Task;
 use crate::{metrics, spec};
 
+const PROGRAM_FILE: &str = "shim-binary-path";
 /// How long a shim with no task left waits for its last reply and events to reach containerd.
 const LINGER: Duration = Duration::from_secs(3);
 
@@ -78,12 +80,22 @@ async fn create_container(pod: Arc<Pod>, request: CreateTaskRequest, caller: Cal
     if pod.tasks().contains_key(&request.id) {
         bail!(Error::Exists(format!("task {}", request.id)));
     }
+    name_this_program(&pod, Path::new(&request.bundle))?;
     let pid = next_pid();
     let first = Task::first_process(&pod, &request, pid)?;
     let container = Container::create(&pod, &request, caller).await?;
     ensure!(!pod.is_stopping(), Error::WrongState("the pod's VM has ended".into()));
     Task::add(&pod, request, first, Some(container));
     Ok(pid)
+}
+
+/// containerd notes the shim's path only in the sandbox's bundle. After a restart it would look for the shim of each
+/// container on its `PATH`, and forget the container.
+fn name_this_program(pod: &Pod, bundle: &Path) -> Result<()> {
+    let tasks = pod.tasks();
+    let sandbox = tasks.get(&pod.sandbox.id).context("the pod's sandbox is not running")?;
+    let copied = fs::copy(Path::new(&sandbox.bundle).join(PROGRAM_FILE), bundle.join(PROGRAM_FILE));
+    copied.map(drop).with_context(|| format!("cannot copy {PROGRAM_FILE} from the sandbox's bundle"))
 }
 
 /// ttrpc drops a call when containerd restarts or its deadline passes. A change must not stop halfway.
