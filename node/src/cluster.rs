@@ -41,6 +41,10 @@ impl Cluster {
         self.changes.subscribe()
     }
 
+    pub fn cached_pods(&self) -> Vec<Arc<Pod>> {
+        self.pods.state()
+    }
+
     pub fn cached_by_name(&self, namespace: &str, name: &str) -> Option<Arc<Pod>> {
         self.pods.get(&ObjectRef::new(name).within(namespace))
     }

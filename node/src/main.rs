@@ -8,6 +8,7 @@ mod cluster;
 mod flights;
 mod layers;
 mod ledger;
+mod notices;
 mod refusals;
 mod rights;
 mod server;
@@ -78,7 +79,13 @@ async fn main() -> Result<()> {
     private_directory(Path::new(SOCKET).parent().context("the socket has no directory")?)?;
     let listener = Listener::bind(Path::new(SOCKET)).with_context(|| format!("cannot listen on {SOCKET}"))?;
     let trial_boot = node.templates.trial_boot(Demand::default().size(node.capacity));
-    tokio::join!(server::serve(listener, &node), trial_boot, node.layers.follow_pulls(), collect_garbage(&node));
+    tokio::join!(
+        server::serve(listener, &node),
+        trial_boot,
+        node.layers.follow_pulls(),
+        notices::follow(&node.cluster),
+        collect_garbage(&node)
+    );
     Ok(())
 }
 

@@ -12,7 +12,7 @@ pub fn check(spec: &PodSpec) -> Result<()> {
     refuse(spec.host_network == Some(true), "spec.hostNetwork", OWN_KERNEL)?;
     refuse(spec.host_pid == Some(true), "spec.hostPID", OWN_KERNEL)?;
     refuse(spec.host_ipc == Some(true), "spec.hostIPC", OWN_KERNEL)?;
-    refuse(spec.host_users == Some(false), "spec.hostUsers: false", "the pod's users are never the node's")?;
+    check_users(spec)?;
     refuse(any(&spec.resource_claims, |_| true), "spec.resourceClaims", "the node's devices do not reach a VM")?;
     check_resources("spec", &spec.resources)?;
     if let Some(context) = &spec.security_context {
@@ -26,6 +26,21 @@ pub fn check(spec: &PodSpec) -> Result<()> {
         refuse(kind == Some("Socket"), &field("hostPath.type: Socket"), OWN_KERNEL)?;
     }
     containers(spec).try_for_each(|(path, container)| check_container(&path, container))
+}
+
+/// What no shim asks about: the kubelet itself refuses user namespaces, without naming the field, and ephemeral
+/// containers come to a running pod.
+pub fn unasked(spec: &PodSpec) -> Vec<String> {
+    let ephemeral = spec.ephemeral_containers.iter().flatten().filter_map(|container| {
+        let (path, context) =
+            (format!("spec.ephemeralContainers[{}]", container.name), container.security_context.as_ref()?);
+        Some(check_security_modules(&path, &context.se_linux_options, &context.app_armor_profile))
+    });
+    ephemeral.chain([check_users(spec)]).filter_map(|checked| Some(checked.err()?.to_string())).collect()
+}
+
+fn check_users(spec: &PodSpec) -> Result<()> {
+    refuse(spec.host_users == Some(false), "spec.hostUsers: false", "the pod's users are never the node's")
 }
 
 /// A clone's processes already run, so it cannot ask for other conditions than they were started in.
@@ -122,6 +137,15 @@ mod tests {
     fn init(mut fields: Value) -> PodSpec {
         fields["name"] = "first".into();
         pod(json!({"initContainers": [fields]}))
+    }
+
+    #[test]
+    fn an_ephemeral_containers_fields_are_named_too() {
+        let debugger = serde_json::json!({"name": "debug", "securityContext": {"seLinuxOptions": {"level": "s0"}}});
+        let spec = serde_json::json!({"containers": [], "hostUsers": false, "ephemeralContainers": [debugger]});
+        let messages = unasked(&serde_json::from_value(spec).unwrap());
+        assert!(messages[0].contains("spec.ephemeralContainers[debug].securityContext.seLinuxOptions"));
+        assert!(messages[1].contains("spec.hostUsers: false"));
     }
 
     #[test]

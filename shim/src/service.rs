@@ -24,6 +24,8 @@ use crate::{metrics, spec};
 const PROGRAM_FILE: &str = "shim-binary-path";
 /// How long a shim with no task left waits for its last reply and events to reach containerd.
 const LINGER: Duration = Duration::from_secs(3);
+/// How long a shim without a sandbox waits for containerd to delete the other tasks, which it may have forgotten.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(120);
 
 pub struct Service {
     events: Events,
@@ -163,12 +165,13 @@ impl containerd_shim::Task for Service {
 
     async fn delete(&self, _: &TtrpcContext, request: DeleteRequest) -> TtrpcResult<DeleteResponse> {
         let task = self.task(&request.id)?;
+        let is_sandbox = task.container.is_none();
         let (pid, exited) = to_the_end(async move { task.delete(&request.exec_id).await }).await?;
-        if self.is_idle() {
+        if is_sandbox || self.is_idle() {
             // When the VM dies, the sandbox may be deleted before a container, and then no `Shutdown` follows.
-            let exit = self.exit.clone();
+            let (exit, patience) = (self.exit.clone(), if self.is_idle() { LINGER } else { FORGOTTEN_AFTER });
             tokio::spawn(async move {
-                tokio::time::sleep(LINGER).await;
+                tokio::time::sleep(patience).await;
                 exit.signal();
             });
         }

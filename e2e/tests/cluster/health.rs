@@ -4,9 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use tiffin_e2e::{Pod, Spec, check_together, eventually, node, scenario, shell};
+use tiffin_e2e::{Pod, Spec, check_together, eventually, node, scenario, shell, short_or_long};
 
-const PROBES: u64 = 4;
 const TOUCH_512_MIB: &str = "exec dd if=/dev/zero of=/dev/null bs=512M count=1";
 
 fn hog(name: &str, script: &str) -> Value {
@@ -44,6 +43,22 @@ fn p5_each_kind_of_probe_is_obeyed_and_a_hog_dies_alone() -> Result<()> {
     })
 }
 
+#[test]
+#[ignore = "long"]
+fn p5_every_oom_kill_is_reported_as_one() -> Result<()> {
+    scenario("p5", |namespace| {
+        let names = Vec::from_iter((0..10).map(|number| format!("hog-{number}")));
+        for round in 0..5 {
+            let hogs = names.iter().map(|name| hog(name, TOUCH_512_MIB));
+            let pod = namespace.submit(hogs.fold(Spec::idle(&format!("sty-{round}")), Spec::beside))?;
+            names.iter().try_for_each(|name| expect_oom_kill(&pod, name))?;
+            assert_eq!(pod.sh("echo alive")?, "alive");
+            pod.delete()?;
+        }
+        Ok(())
+    })
+}
+
 /// There is no control: under runc the first such probe never returns, which is the fault.
 #[test]
 fn p6_a_probe_whose_child_holds_the_pipe_fails_on_schedule_and_leaks_nothing() -> Result<()> {
@@ -55,10 +70,13 @@ fn p6_a_probe_whose_child_holds_the_pipe_fails_on_schedule_and_leaks_nothing() -
         check_together(&[source, clone], |pod| {
             let shim = pod.shim_pid()?;
             let (before, began) = (footprint(shim)?, Instant::now());
+            let probes = short_or_long(4, 150);
             pod.sh("touch /tmp/hang")?;
-            eventually("the probes to go on", || pod.sh(&format!("[ $(wc -l </tmp/hang) -ge {PROBES} ]")))?;
+            for goal in (4..=probes).step_by(20).chain([probes]) {
+                eventually("the probes to go on", || pod.sh(&format!("[ $(wc -l </tmp/hang) -ge {goal} ]")))?;
+            }
             // Three times the schedule, and a minute for a node that is busy.
-            ensure!(began.elapsed() < Duration::from_secs(60 + 6 * PROBES), "took {:?}", began.elapsed());
+            ensure!(began.elapsed() < Duration::from_secs(60 + 6 * probes as u64), "took {:?}", began.elapsed());
             pod.await_container("main", "be unready", |status| status["ready"] == false)?;
             eventually("the shim to be as small as before", || {
                 let after = footprint(shim)?;

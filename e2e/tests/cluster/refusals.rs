@@ -90,16 +90,15 @@ fn a_field_that_cannot_be_honoured_is_refused_by_its_path() -> Result<()> {
         let sctp = json!([{"containerPort": 9, "protocol": "SCTP"}]);
         let socket = json!([{"name": "v", "hostPath": {"path": "/run/unused.sock", "type": "Socket"}}]);
         let mut cases = vec![
+            (Spec::idle("users").with("hostUsers", false), "spec.hostUsers: false"),
             (Spec::idle("selinux").with_main("securityContext", selinux), "[main].securityContext.seLinuxOptions"),
             (shared, "spec.containers[main].volumeMounts.mountPropagation: Bidirectional"),
             (Spec::idle("pid").with("hostPID", true), "hostPID"),
             (Spec::idle("ipc").with("hostIPC", true), "hostIPC"),
             (Spec::idle("sctp").with_main("ports", sctp), "spec.containers[main].ports.protocol: SCTP"),
             (Spec::idle("socket").with("volumes", socket), "spec.volumes[v].hostPath.type: Socket"),
-            // The kubelet refuses this itself, because the shim does not offer it.
-            (Spec::idle("users").with("hostUsers", false), "does not support user namespaces"),
         ];
-        cases.truncate(short_or_long(2, cases.len()));
+        cases.truncate(short_or_long(3, cases.len()));
         expect_refusals(namespace, cases)
     })
 }

@@ -142,3 +142,18 @@ fn expect_both_bursts(pod: &Pod, burst: usize) -> Result<()> {
     ensure!(sums.lines().all(|sum| sums.ends_with(sum)), "of stdout, stderr and what they should be: {sums}");
     Ok(())
 }
+
+#[test]
+#[ignore = "long"]
+fn p1_no_exit_overtakes_the_output() -> Result<()> {
+    scenario("p1", |namespace| {
+        let burst = |n| Spec::shell(&format!("burst-{n}"), "seq 200000 >&2; exec seq 200000");
+        for round in 0..25 {
+            for pod in namespace.submit_all([2 * round, 2 * round + 1].map(burst))? {
+                assert_eq!(pod.await_end_of("main")?["exitCode"], 0);
+                expect_both_bursts(&pod, 200_000)?;
+            }
+        }
+        Ok(())
+    })
+}
