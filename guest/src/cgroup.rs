@@ -59,6 +59,13 @@ impl Cgroup {
         })
     }
 
+    /// Moves the calling process into a part of this cgroup, since one with processes cannot hand on its controllers.
+    pub fn make_divisible(&self) -> Result<()> {
+        fs::create_dir(self.path.join("main")).context("cannot divide the cgroup")?;
+        self.write("main/cgroup.procs", "0")?;
+        self.write("cgroup.subtree_control", CONTROLLERS)
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.frozen
     }

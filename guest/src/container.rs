@@ -116,6 +116,10 @@ impl Container {
         let place = Place { cgroup: Some(self.cgroup.as_fd()), namespaces, neighbour };
         let process = self.main_process()?;
         Process::launch(id, &self.name, place, process, stdin, |stdio| {
+            // Under runc it would see the node's root cgroup, in which a nested engine can set limits.
+            if devices::is_privileged(&self.spec) {
+                self.cgroup.make_divisible()?;
+            }
             mounts::build(&self.spec, self.rootfs.path(), self.volumes.binds())?;
             enter::run(self.filter.as_ref(), process, stdio)
         })
