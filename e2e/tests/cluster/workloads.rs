@@ -8,9 +8,9 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result};
 use serde_json::json;
 use tempfile::TempDir;
-use tiffin_e2e::{IDLE, Namespace, PYTHON, Spec, check_each, scenario};
+use tiffin_e2e::{IDLE, Namespace, PYTHON, Spec, check_each, node, scenario};
 
-use crate::images::published::{Published, lab_image, output};
+use crate::images::published::{Published, lab_image, output, registry};
 
 /// Serves a directory over HTTP, in the lab's network.
 struct Site {
@@ -133,5 +133,30 @@ fn headless_chromium_runs_a_pages_script() -> Result<()> {
     scenario("chromium", |namespace| {
         let image = Published::new(namespace, "latest", &lab_image("chromium")?)?;
         expect(namespace, image.idle("agent"), &[(&browse, r#"<p id="answer">42 true</p>"#)])
+    })
+}
+
+#[test]
+#[ignore = "long"]
+fn podman_runs_a_container_on_a_bridge_in_a_privileged_pod() -> Result<()> {
+    let site = Site::serve("echo outside >index.html")?;
+    scenario("podman", |namespace| {
+        let inner = format!("{}/inner", namespace.name());
+        lab_image("busybox")?.push(&registry()?, &inner)?;
+        // The inner container fetches a page through the bridge's NAT, and serves it on a published port.
+        let serve = format!("wget -q {}/index.html; cat /sys/fs/cgroup/memory.max >>index.html; httpd -f", site.url);
+        let run = format!(
+            "podman --cgroup-manager=cgroupfs --events-backend=none run -qd --tls-verify=false --network=bridge \
+                --publish=8080:80 --memory=64m --workdir=/tmp {}/{inner} sh -ec '{serve}' >/dev/null
+            curl -sSf --retry 60 --retry-delay 1 --retry-all-errors http://$(hostname -I | cut -d ' ' -f 1):8080
+            podman --cgroup-manager=cgroupfs --events-backend=none rm --all --force --time=0 >/dev/null",
+            registry()?
+        );
+        // An overlay cannot be the upper layer of another, so the engine's storage needs a volume.
+        let image = lab_image("podman")?.set("Volumes", json!({"/var/lib/containers": {}}));
+        let image = Published::new(namespace, "latest", &image)?;
+        expect(namespace, privileged(image.idle("agent")), &[(&run, "outside\n67108864")])?;
+        // Under runc, a privileged pod's engine works in the node's own cgroups.
+        node::sh("find /sys/fs/cgroup/libpod_parent -depth -type d -delete").map(drop)
     })
 }

@@ -1,11 +1,16 @@
 //! When layers are converted, how often, and how long they are kept.
 
-use anyhow::Result;
-use tiffin_e2e::{Namespace, Pod, Spec, node, scenario, scenario_alone, short_or_long};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tiffin_e2e::{
+    BUSYBOX, Namespace, PYTHON, Pod, Spec, container, eventually, node, scenario, scenario_alone, short_or_long,
+};
 use tiffin_image::Blob;
 
 use super::published::{Published, lab_image, layer};
-use super::setting::Hold;
+use super::setting::{Hold, Setting};
 
 const SLOW: &str = "still being converted";
 
@@ -23,6 +28,14 @@ fn stored(namespace: &Namespace, mark: &str) -> Result<Vec<String>> {
     let has = format!("[ -e $it/source/{} -a -e $it/source/{mark} -a -e $it/layer.erofs ]", namespace.name());
     let folders = node::sh(&format!("for it in /var/lib/tiffin/layers/*; do ! {has} || echo $it; done"))?;
     Ok(folders.lines().map(String::from).collect())
+}
+
+fn await_stored(namespace: &Namespace, mark: &str, count: usize) -> Result<()> {
+    eventually(&format!("{count} layers marked {mark}"), || {
+        let folders = stored(namespace, mark)?;
+        ensure!(folders.len() == count, "there are {folders:?}");
+        Ok(())
+    })
 }
 
 fn assert_succeeds(pod: &Pod) -> Result<()> {
@@ -70,5 +83,67 @@ fn images_on_one_base_store_it_once() -> Result<()> {
         namespace.submit_all(specs.into_iter().chain([control]))?.iter().try_for_each(assert_succeeds)?;
         assert_eq!([stored(namespace, "base")?.len(), stored(namespace, "top")?.len()], [1, images.len()]);
         Ok(())
+    })
+}
+
+#[test]
+#[ignore = "long"]
+fn a_conversion_may_outlast_the_cri_timeout() -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(30);
+    scenario_alone("cri-timeout", |namespace| {
+        let (hold, image) = (Hold::start()?, publish_marked(namespace, "held")?);
+        let _timeout = Setting::cri_timeout(TIMEOUT.as_secs())?;
+        let hook = json!({"exec": {"command": ["sh", "-c", "echo ran >/hooked"]}});
+        let hooked = image.idle("hooked").with_main("lifecycle", json!({"postStart": hook}));
+        let (control, hooked) = (namespace.submit(hooked.control())?, namespace.submit(hooked)?);
+        let (job, unwanted) =
+            (namespace.submit(image.pod("job", "ls /held"))?, namespace.submit(image.idle("unwanted"))?);
+        for pod in [&hooked, &job, &unwanted] {
+            pod.event(SLOW)?;
+        }
+        let waiting = Instant::now();
+        unwanted.ready()?.delete()?;
+        std::thread::sleep(TIMEOUT.saturating_sub(waiting.elapsed()));
+
+        hold.release()?;
+        assert_succeeds(&job)?;
+        assert_eq!(job.logs("main")?, "/held");
+        let hooked = hooked.ready()?;
+        for pod in [hooked.fork("clone")?, hooked, control.ready()?] {
+            assert_eq!(pod.sh("cat /hooked")?, "ran");
+        }
+        assert_eq!(hold.conversions()?, 1);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "long"]
+fn unused_layers_are_collected_within_the_budget() -> Result<()> {
+    scenario_alone("budget", |namespace| {
+        // These would take long to convert again for the next test.
+        let keep = |(name, image)| container(name, image, &["sleep", "86400"]);
+        namespace
+            .start(Spec::idle("keeper").with("containers", [("python", PYTHON), ("busybox", BUSYBOX)].map(keep)))?;
+        let [open, old, recent] = ["open", "old", "recent"].map(|mark| publish_marked(namespace, mark));
+        let (open, old, recent) = (open?, old?, recent?);
+        let source = namespace.start(open.idle("source"))?;
+        let clone = source.fork("clone")?;
+        source.delete()?;
+        for (name, image) in [("first", &recent), ("second", &old), ("third", &recent)] {
+            let pod = namespace.submit(image.pod(name, "true"))?;
+            assert_succeeds(&pod)?;
+            pod.delete()?;
+        }
+
+        let _budget = Setting::layer_budget("1.5 MiB")?;
+        await_stored(namespace, "old", 0)?;
+        let (kept, held) = (stored(namespace, "recent")?, stored(namespace, "open")?);
+        assert_eq!([kept.len(), held.len()], [1, 1]);
+        assert_eq!(clone.sh("wc -c </open.data")?, "1048576");
+
+        drop(recent);
+        eventually("a layer to go with its image", || node::sh(&format!("test ! -e {}", kept[0])))?;
+        assert_succeeds(&namespace.submit(old.pod("again", "test -e /old"))?)
     })
 }

@@ -22,6 +22,23 @@ impl Setting {
         let setting = Self { undo: undo.into() };
         node::sh(change).map(|_| setting)
     }
+
+    pub fn layer_budget(budget: &str) -> Result<Self> {
+        let (folder, restart) =
+            ("/run/systemd/system/tiffin-node.service.d", "systemctl daemon-reload; systemctl restart tiffin-node");
+        let unit = format!("[Service]\nEnvironment=\"TIFFIN_LAYER_BUDGET={budget}\"");
+        Self::new(
+            &format!("mkdir -p {folder}; echo '{unit}' >{folder}/budget.conf; {restart}"),
+            &format!("rm {folder}/budget.conf; {restart}"),
+        )
+    }
+
+    pub fn cri_timeout(seconds: u64) -> Result<Self> {
+        let (file, restart) = ("/etc/lab/kubelet.yaml", "systemctl restart kubelet");
+        let edit = format!("sed -i.saved 's/^runtimeRequestTimeout:.*/runtimeRequestTimeout: {seconds}s/' {file}");
+        let check = format!("grep -q '^runtimeRequestTimeout: {seconds}s' {file}");
+        Self::new(&format!("{edit}; {check}; {restart}"), &format!("mv {file}.saved {file}; {restart}"))
+    }
 }
 
 impl Drop for Setting {
