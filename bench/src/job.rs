@@ -14,6 +14,8 @@ pub enum Job {
     Vms { subject: Subject, trial: Trial, runs: usize },
     /// Starts pods through the CRI, under tiffin and runc in turn, and answers in that order.
     StartPods { runs: usize },
+    /// Runs a command through the CRI in each of these containers in turn, and answers in that order.
+    Exec { containers: [String; 2], runs: usize },
     /// Notes the node's memory use, for the next `Footprints`.
     MarkMemory,
     /// The memory of the clones made since the mark, each given by its processes.
@@ -37,6 +39,16 @@ pub enum Trial {
     Density { clones: usize },
     /// From the request until a command has finished in every new VM.
     Start { vms: usize },
+    /// Two samples: the task in a new VM, and then in a clone of that.
+    Work(Task),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Task {
+    Compute,
+    Numpy,
+    Untar,
+    Tcp,
 }
 
 pub type Answer = Result<Vec<Sample>, String>;

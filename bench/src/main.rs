@@ -43,10 +43,10 @@ fn main() -> Result<()> {
     let (began, mut outcomes, mut failed) = (Instant::now(), Vec::new(), Vec::new());
     for mut case in cases {
         case.runs = runs.map_or(case.runs, NonZeroUsize::get);
-        match case.measure(&mut node).and_then(|it| it.judge(case.row, case.label, case.target)) {
-            Ok(outcome) => {
-                println!("{outcome}");
-                outcomes.push(outcome);
+        match case.run(&mut node) {
+            Ok(new) => {
+                new.iter().for_each(|outcome| println!("{outcome}"));
+                outcomes.extend(new);
                 save(&outcomes)?;
             }
             Err(error) => {

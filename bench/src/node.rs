@@ -3,14 +3,17 @@
 mod cri;
 mod memory;
 mod monitor;
+mod network;
 mod stall;
 mod system;
+mod tasks;
 mod trials;
 mod workload;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tiffin_proto::node::Template;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 
@@ -39,8 +42,8 @@ pub async fn serve() -> Result<()> {
 
 #[derive(Default)]
 struct Server {
-    /// Kept, since its template takes seconds to build.
-    tiffin: Option<Tiffin>,
+    /// Kept, since it takes seconds to build.
+    template: Option<Template>,
     mark: Option<Usage>,
 }
 
@@ -48,18 +51,19 @@ impl Server {
     async fn run(&mut self, job: Job) -> Result<Vec<Sample>> {
         match job {
             Job::Vms { subject: Subject::Tiffin, trial, runs } => {
-                let tiffin = match &mut self.tiffin {
-                    Some(tiffin) => tiffin,
-                    none => none.insert(Tiffin::new().await?),
+                let template = match &mut self.template {
+                    Some(template) => template,
+                    none => none.insert(Tiffin::build_template().await?),
                 };
-                repeat(runs, || trials::run(tiffin, trial)).await
+                let tiffin = Tiffin::new(template.clone(), trials::image(trial)).await?;
+                repeat(runs, || trials::run(&tiffin, trial)).await
             }
             Job::Vms { subject: Subject::Firecracker, trial, runs } => {
-                let peer = Peer::<Firecracker>::new().await?;
+                let peer = Peer::<Firecracker>::new(trials::image(trial)).await?;
                 repeat(runs, || trials::run(&peer, trial)).await
             }
             Job::Vms { subject: Subject::Qemu, trial, runs } => {
-                let peer = Peer::<Qemu>::new().await?;
+                let peer = Peer::<Qemu>::new(trials::image(trial)).await?;
                 repeat(runs, || trials::run(&peer, trial)).await
             }
             Job::StartPods { runs } => {
@@ -67,6 +71,11 @@ impl Server {
                 // The first pod of each runtime fills its caches.
                 repeat(1, || cri.start_one_of_each()).await?;
                 repeat(runs, || cri.start_one_of_each()).await
+            }
+            Job::Exec { containers, runs } => {
+                // The first command in each container fills its caches.
+                repeat(1, || cri::exec_in_each(&containers)).await?;
+                repeat(runs, || cri::exec_in_each(&containers)).await
             }
             Job::MarkMemory => {
                 self.mark = Some(Usage::read()?);

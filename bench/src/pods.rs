@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 use tiffin_e2e::{BUSYBOX, Namespace, PYTHON, Pod, Spec};
 
@@ -66,6 +66,19 @@ pub fn fork(mib: usize, runs: usize) -> Result<Measured> {
     }
     namespace.empty()?;
     Ok(Measured { unit: "ms", tiffin, peer, peer_name: "runc" })
+}
+
+pub fn exec(node: &mut Node, runs: usize) -> Result<Measured> {
+    let namespace = Namespace::create("bench")?;
+    let start = |spec| {
+        let status = namespace.start(spec)?.status()?;
+        let id = status["containerStatuses"][0]["containerID"].as_str().and_then(|id| id.strip_prefix("containerd://"));
+        id.map(String::from).context("the pod's status names no container")
+    };
+    let spec = sized(Spec::new("idle", BUSYBOX, &IDLE));
+    let containers = [start(spec.clone())?, start(spec.control())?];
+    let measured = Measured::beside_runc(&node.run(&Job::Exec { containers, runs })?);
+    namespace.empty().map(|()| measured)
 }
 
 fn run_command(pod: &Pod) -> Result<()> {

@@ -20,7 +20,7 @@ pub struct Measured {
 #[derive(Debug, Serialize)]
 pub struct Outcome {
     pub name: &'static str,
-    pub case: &'static str,
+    pub case: String,
     pub unit: &'static str,
     pub tiffin: f64,
     pub peer: f64,
@@ -41,16 +41,31 @@ struct Details {
 }
 
 impl Measured {
+    /// From times that were taken under tiffin and runc in turn.
+    pub fn beside_runc(samples: &[Sample]) -> Self {
+        let [tiffin, peer] = deal(samples);
+        Self { unit: "ms", tiffin, peer, peer_name: "runc" }
+    }
+
+    /// For a trial that gives two samples in each run.
+    pub fn split(self) -> [Self; 2] {
+        let ([tiffin_first, tiffin_second], [peer_first, peer_second]) = (deal(&self.tiffin), deal(&self.peer));
+        [
+            Self { tiffin: tiffin_first, peer: peer_first, ..self },
+            Self { tiffin: tiffin_second, peer: peer_second, ..self },
+        ]
+    }
+
     pub fn medians(&self) -> [f64; 2] {
         [&self.tiffin, &self.peer].map(|samples| median(values(samples)))
     }
 
-    pub fn judge(self, name: &'static str, case: &'static str, target: f64) -> Result<Outcome> {
+    pub fn judge(self, name: &'static str, case: &str, target: f64) -> Result<Outcome> {
         ensure!(!self.tiffin.is_empty() && !self.peer.is_empty(), "nothing was measured");
         let [tiffin, peer] = self.medians();
         Ok(Outcome {
             name,
-            case,
+            case: case.into(),
             unit: self.unit,
             tiffin,
             peer,
@@ -73,6 +88,11 @@ impl Details {
         let notes = notes.into_iter().map(|(name, values)| (name, median(values))).collect();
         Self { p95: p95(values(samples)), runs: samples.len(), notes }
     }
+}
+
+/// The samples at even places, and those at odd ones.
+fn deal(samples: &[Sample]) -> [Vec<Sample>; 2] {
+    [0, 1].map(|first| samples.iter().skip(first).step_by(2).cloned().collect())
 }
 
 fn values(samples: &[Sample]) -> Vec<f64> {
@@ -103,7 +123,7 @@ pub fn heading() -> String {
 fn line(cells: [&str; 12]) -> String {
     let [name, case, unit, own, own_p95, peer, peer_p95, runs, ratio, target, verdict, against] = cells;
     format!(
-        "{name:<11} {case:<10} {unit:<4} {own:>7} {own_p95:>7} {peer:>7} {peer_p95:>7} {runs:>4} \
+        "{name:<11} {case:<15} {unit:<4} {own:>7} {own_p95:>7} {peer:>7} {peer_p95:>7} {runs:>4} \
          {ratio:>6} {target:>6} {verdict:<6} {against}"
     )
 }
@@ -112,7 +132,7 @@ impl Display for Outcome {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         out.write_str(&line([
             self.name,
-            self.case,
+            &self.case,
             self.unit,
             &figure(self.tiffin),
             &figure(self.tiffin_details.p95),
@@ -154,6 +174,13 @@ mod tests {
     #[test]
     fn a_near_miss_is_printed_as_missed() {
         assert!(judged(&[100.0], &[199.99], 2.0).unwrap().to_string().contains("MISSED"));
+    }
+
+    #[test]
+    fn a_split_keeps_each_sample_with_its_side_and_its_case() {
+        let [tiffin, peer] = [[1.0, 10.0, 3.0, 30.0], [5.0, 50.0, 7.0, 70.0]].map(|side| side.map(Sample::new).into());
+        let halves = Measured { unit: "ms", tiffin, peer, peer_name: "runc" }.split();
+        assert_eq!(halves.map(|half| half.medians()), [[2.0, 6.0], [20.0, 60.0]]);
     }
 
     #[test]

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use crate::job::{Job, Subject, Trial};
+use crate::job::{Job, Subject, Task, Trial};
 use crate::pods;
 use crate::remote::Node;
-use crate::report::Measured;
+use crate::report::{Measured, Outcome};
 
 pub struct Case {
     pub row: &'static str,
@@ -25,11 +25,12 @@ enum Work {
     PodFork {
         mib: usize,
     },
+    Exec,
     PodStart,
 }
 
 /// `pod-start` is last, since it stops the kubelet.
-const CASES: [Case; 13] = [
+const CASES: [Case; 18] = [
     case("pause", "8 MiB", 2.0, 3, Work::Vms(Trial::Pause { mib: 8, forks: 1 })),
     case("pause", "64 MiB", 20.0, 3, Work::Vms(Trial::Pause { mib: 64, forks: 1 })),
     case("pause", "512 MiB", 100.0, 2, Work::Vms(Trial::Pause { mib: 512, forks: 1 })),
@@ -39,9 +40,14 @@ const CASES: [Case; 13] = [
     case("fanout", "100 clones", 3.0, 1, Work::Vms(Trial::Fork { mib: 8, clones: 100 })),
     case("start", "1 VM", 6.0, 5, Work::Vms(Trial::Start { vms: 1 })),
     case("start", "20 VMs", 3.0, 1, Work::Vms(Trial::Start { vms: 20 })),
+    case("work", "compute", 1.0, 2, Work::Vms(Trial::Work(Task::Compute))),
+    case("work", "numpy", 1.0, 2, Work::Vms(Trial::Work(Task::Numpy))),
+    case("work", "untar", 1.0, 1, Work::Vms(Trial::Work(Task::Untar))),
+    case("work", "tcp", 1.0, 2, Work::Vms(Trial::Work(Task::Tcp))),
     case("density", "idle", 2.0, 8, Work::Density),
     case("pod-fork", "8 MiB", 1.0, 3, Work::PodFork { mib: 8 }),
     case("pod-fork", "512 MiB", 1.0, 3, Work::PodFork { mib: 512 }),
+    case("exec", "true", 2.0, 20, Work::Exec),
     case("pod-start", "busybox", 1.5, 5, Work::PodStart),
 ];
 
@@ -71,7 +77,16 @@ impl Case {
         [self.row, &self.full_name()].iter().any(|own| own.eq_ignore_ascii_case(name.trim()))
     }
 
-    pub fn measure(&self, node: &mut Node) -> Result<Measured> {
+    /// A case of `work` has two outcomes, and any other has one.
+    pub fn run(&self, node: &mut Node) -> Result<Vec<Outcome>> {
+        let judge = |measured: Measured, label: &str| measured.judge(self.row, label, self.target);
+        let measured = self.measure(node)?;
+        let Work::Vms(Trial::Work(_)) = self.work else { return Ok(vec![judge(measured, self.label)?]) };
+        let [fresh, forked] = measured.split();
+        Ok(vec![judge(fresh, self.label)?, judge(forked, &format!("{}, forked", self.label))?])
+    }
+
+    fn measure(&self, node: &mut Node) -> Result<Measured> {
         match self.work {
             Work::Vms(trial) => compare(node, trial, self.runs),
             Work::PauseAgain { mib } => Ok(Measured {
@@ -83,11 +98,8 @@ impl Case {
             }),
             Work::Density => pods::density(node, self.runs),
             Work::PodFork { mib } => pods::fork(mib, self.runs),
-            Work::PodStart => {
-                let samples = node.run(&Job::StartPods { runs: self.runs })?;
-                let (tiffin, peer) = samples.as_chunks().0.iter().cloned().map(|[a, b]| (a, b)).unzip();
-                Ok(Measured { unit: "ms", tiffin, peer, peer_name: "runc" })
-            }
+            Work::Exec => pods::exec(node, self.runs),
+            Work::PodStart => Ok(Measured::beside_runc(&node.run(&Job::StartPods { runs: self.runs })?)),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Starts pods as the kubelet would, and in its place.
+//! Calls containerd as the kubelet would.
 
 use std::cell::Cell;
 use std::time::Instant;
@@ -52,10 +52,9 @@ impl Cri {
         let container_id = client.create_container(request).await?.into_inner().container_id;
         client.start_container(StartContainerRequest { container_id: container_id.clone() }).await?;
         let container_ran = began.elapsed();
-        let request = ExecSyncRequest { container_id, cmd: vec!["true".into()], timeout: 120 };
-        let code = client.exec_sync(request).await?.into_inner().exit_code;
+        let code = client.exec_sync(run_true(container_id)).await?.into_inner().exit_code;
         let finished = began.elapsed();
-        ensure!(code == 0, "`true` has ended with code {code}");
+        succeed(code)?;
 
         client.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: pod_sandbox_id.clone() }).await?;
         client.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id }).await?;
@@ -64,6 +63,28 @@ impl Cri {
             .note_time("container", container_ran - sandbox_ran)
             .note_time("command", finished - container_ran))
     }
+}
+
+pub async fn exec_in_each(containers: &[String]) -> Result<Vec<Sample>> {
+    let mut client = RuntimeServiceClient::connect(ENDPOINT).await?;
+    // A connection's first call also sets it up.
+    client.version(VersionRequest::default()).await?;
+    let mut samples = Vec::new();
+    for container in containers {
+        let began = Instant::now();
+        succeed(client.exec_sync(run_true(container.clone())).await?.into_inner().exit_code)?;
+        samples.push(Sample::time(began.elapsed()));
+    }
+    Ok(samples)
+}
+
+fn run_true(container_id: String) -> ExecSyncRequest {
+    ExecSyncRequest { container_id, cmd: vec!["true".into()], timeout: 120 }
+}
+
+fn succeed(code: i32) -> Result<()> {
+    ensure!(code == 0, "`true` has ended with code {code}");
+    Ok(())
 }
 
 fn sandbox(name: &str, logs: &str) -> PodSandboxConfig {

@@ -18,11 +18,14 @@ pub use self::tiffin::Tiffin;
 
 const SIZE: Size = Size { vcpus: 1, memory: 1 << 30 };
 
-/// Lets a peer leave out what only a snapshot needs.
+/// Lets a monitor leave out what a trial does not need.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Plain,
+    /// Its snapshots are timed.
     Source,
+    /// It has a network, and so has its one clone. Its snapshot is not timed.
+    Worker,
 }
 
 /// The `prepare` steps are never timed.

@@ -5,13 +5,17 @@ use std::time::Instant;
 
 use anyhow::Result;
 use futures::future::{join_all, try_join_all};
-use tiffin_bare::sh;
+use tiffin_bare::{BUSYBOX, PYTHON, sh};
 
 use super::memory::{self, Usage};
 use super::monitor::{Monitor, Role, Vm, succeed};
-use super::stall;
 use super::workload::Source;
-use crate::job::{IDLE, Sample, Trial};
+use super::{stall, tasks};
+use crate::job::{IDLE, Sample, Task, Trial};
+
+pub fn image(trial: Trial) -> &'static str {
+    if matches!(trial, Trial::Work(_)) { PYTHON } else { BUSYBOX }
+}
 
 pub async fn run(monitor: &impl Monitor, trial: Trial) -> Result<Vec<Sample>> {
     Ok(match trial {
@@ -19,6 +23,7 @@ pub async fn run(monitor: &impl Monitor, trial: Trial) -> Result<Vec<Sample>> {
         Trial::Fork { mib, clones } => vec![fork(monitor, mib, clones).await?],
         Trial::Density { clones } => density(monitor, clones).await?,
         Trial::Start { vms } => vec![start(monitor, vms).await?],
+        Trial::Work(task) => work(monitor, task).await?.into(),
     })
 }
 
@@ -42,7 +47,7 @@ async fn fork(monitor: &impl Monitor, mib: usize, count: usize) -> Result<Sample
     let (frozen, _) = monitor.freeze(&mut source.vm).await?;
     let freeze = began.elapsed();
     let clones = monitor.thaw(frozen, count).await?;
-    let sample = with_counts(Sample::time(began.elapsed()).note_time("freeze", freeze), &clones[0]);
+    let sample = with_notes(Sample::time(began.elapsed()).note_time("freeze", freeze), counts(&clones[0]));
     end(clones.into_iter().chain([source.vm])).await;
     Ok(sample)
 }
@@ -50,10 +55,7 @@ async fn fork(monitor: &impl Monitor, mib: usize, count: usize) -> Result<Sample
 async fn density(monitor: &impl Monitor, count: usize) -> Result<Vec<Sample>> {
     monitor.prepare_starts(1).await?;
     let (mut source, _main) = monitor.start(&IDLE, Role::Source).await?;
-    sh(source.agent(), "sync").await?;
-    monitor.prepare_forks(&mut source, count).await?;
-    let _main = source.reconnect().await?;
-    let (frozen, _) = monitor.freeze(&mut source).await?;
+    let frozen = freeze_untimed(monitor, &mut source, count).await?;
 
     let before = Usage::read()?;
     let clones = monitor.thaw(frozen, count).await?;
@@ -71,9 +73,36 @@ async fn start(monitor: &impl Monitor, count: usize) -> Result<Sample> {
         succeed(main.finish().await?).map(|()| vm)
     }))
     .await?;
-    let sample = with_counts(Sample::time(began.elapsed()), &vms[0]);
+    let sample = with_notes(Sample::time(began.elapsed()), counts(&vms[0]));
     end(vms).await;
     Ok(sample)
+}
+
+/// The clone finds the caches that its source's run has filled.
+async fn work(monitor: &impl Monitor, task: Task) -> Result<[Sample; 2]> {
+    monitor.prepare_starts(1).await?;
+    let (mut source, _main) = monitor.start(&IDLE, Role::Worker).await?;
+    tasks::prepare(task, source.agent()).await?;
+    let fresh = time_task(task, &source).await?;
+    let frozen = freeze_untimed(monitor, &mut source, 1).await?;
+    let clones = monitor.thaw(frozen, 1).await?;
+    let forked = time_task(task, &clones[0]).await?;
+    end(clones.into_iter().chain([source])).await;
+    Ok([fresh, forked])
+}
+
+async fn time_task(task: Task, vm: &impl Vm) -> Result<Sample> {
+    let before = counts(vm);
+    let sample = tasks::time(task, vm.agent()).await?;
+    let during = counts(vm).into_iter().zip(before).map(|((name, after), (_, before))| (name, after - before));
+    Ok(with_notes(sample, during))
+}
+
+async fn freeze_untimed<M: Monitor>(monitor: &M, source: &mut M::Vm, clones: usize) -> Result<M::Frozen> {
+    sh(source.agent(), "sync").await?;
+    monitor.prepare_forks(source, clones).await?;
+    let _main = source.reconnect().await?;
+    Ok(monitor.freeze(source).await?.0)
 }
 
 /// Waits, so that their teardown is not part of the next run.
@@ -81,16 +110,16 @@ async fn end(vms: impl IntoIterator<Item = impl Vm>) {
     join_all(vms.into_iter().map(Vm::end)).await;
 }
 
-/// Adds what KVM has counted for this VM, where debugfs shows it.
-fn with_counts(mut sample: Sample, vm: &impl Vm) -> Sample {
+fn with_notes<'a>(sample: Sample, notes: impl IntoIterator<Item = (&'a str, f64)>) -> Sample {
+    notes.into_iter().fold(sample, |sample, (name, value)| sample.note(name, value))
+}
+
+/// What KVM has counted for this VM, where debugfs shows it.
+fn counts(vm: &impl Vm) -> Vec<(&'static str, f64)> {
     let prefix = format!("{}-", vm.pid());
     let mut entries = fs::read_dir("/sys/kernel/debug/kvm").into_iter().flatten().flatten();
     let own = entries.find(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
-    for (file, name) in [("exits", "exits of one VM"), ("pf_taken", "its nested page faults")] {
-        let text = own.as_ref().and_then(|own| fs::read_to_string(own.path().join(file)).ok());
-        if let Some(count) = text.and_then(|text| text.trim().parse().ok()) {
-            sample = sample.note(name, count);
-        }
-    }
-    sample
+    let read =
+        |(file, name)| Some((name, fs::read_to_string(own.as_ref()?.path().join(file)).ok()?.trim().parse().ok()?));
+    [("exits", "exits of one VM"), ("pf_taken", "its nested page faults")].into_iter().filter_map(read).collect()
 }

@@ -6,7 +6,7 @@ mod image;
 mod sandbox;
 
 pub use image::{BUSYBOX, PYTHON, layers};
-pub use sandbox::{CONTAINER, Sandbox, container, home, sh};
+pub use sandbox::{CONTAINER, Sandbox, adopt, container, create, home, sh, start};
 use tiffin_vm::Install;
 
 pub fn install() -> Install {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use tiffin_proto::guest::{Container, Identity, Output, PidNamespace};
+use tiffin_proto::guest::{self, Container, Identity, Output, PidNamespace};
 use tiffin_proto::node::{Layer, Template};
 use tiffin_vm::agent::{Agent, Process};
 use tiffin_vm::{Frozen, Home, Vm};
@@ -27,10 +27,8 @@ impl Sandbox {
     }
 
     pub async fn start_in(home: Home, template: &Template, layers: &[Layer], args: &[&str]) -> Result<Self> {
-        let vm = Frozen::load(&crate::install(), template.clone(), None).await?.thaw(home).await?;
-        let (layers, container, agent) = (vm.attach(layers.to_vec()).await?, container(args)?, vm.agent());
-        let ((), main) =
-            tokio::try_join!(biased; agent.create(container.clone(), layers), agent.start(CONTAINER, false))?;
+        let container = container(args)?;
+        let (vm, main) = start(home, template, layers, container.clone(), false).await?;
         Ok(Self { vm, main, container, unread: Vec::new() })
     }
 
@@ -41,8 +39,7 @@ impl Sandbox {
     /// Makes a clone of a state that was frozen from this sandbox.
     pub async fn thaw(&self, frozen: Frozen, home: Home) -> Result<Self> {
         let (vm, container) = (frozen.thaw(home).await?, self.container.clone());
-        let agent = vm.agent();
-        let ((), main) = tokio::try_join!(biased; agent.adopt(container.clone()), agent.start(CONTAINER, false))?;
+        let main = adopt(vm.agent(), container.clone(), false).await?;
         Ok(Self { vm, main, container, unread: Vec::new() })
     }
 
@@ -62,6 +59,29 @@ impl Sandbox {
             }
         }
     }
+}
+
+/// A new VM, and the first process of its container.
+pub async fn start(
+    home: Home,
+    template: &Template,
+    layers: &[Layer],
+    container: Container,
+    stdin: bool,
+) -> Result<(Vm, Process)> {
+    let vm = Frozen::load(&crate::install(), template.clone(), None).await?.thaw(home).await?;
+    let main = create(vm.agent(), container, vm.attach(layers.to_vec()).await?, stdin).await?;
+    Ok((vm, main))
+}
+
+/// Makes the container and runs it, in one round trip.
+pub async fn create(agent: &Agent, container: Container, layers: Vec<guest::Layer>, stdin: bool) -> Result<Process> {
+    Ok(tokio::try_join!(biased; agent.create(container, layers), agent.start(CONTAINER, stdin))?.1)
+}
+
+/// Takes over a clone's container and releases it, in one round trip.
+pub async fn adopt(agent: &Agent, container: Container, stdin: bool) -> Result<Process> {
+    Ok(tokio::try_join!(biased; agent.adopt(container), agent.start(CONTAINER, stdin))?.1)
 }
 
 /// Gives the script's output, trimmed, and fails if it does.
@@ -94,5 +114,5 @@ pub fn container(args: &[&str]) -> Result<Container> {
         "linux": {},
     });
     let spec = serde_json::from_value(spec)?;
-    Ok(Container { name: CONTAINER.into(), spec, mounts: Vec::new(), pid_namespace: PidNamespace::Own })
+    Ok(Container { name: CONTAINER.into(), spec, mounts: Vec::new(), pid_namespace: PidNamespace::Own, disk: 0 })
 }

@@ -11,6 +11,7 @@ use hyper_util::rt::TokioIo;
 use memmap2::MmapOptions;
 use serde_json::{Value, json};
 use tiffin_bare::install;
+use tiffin_egress::TAP;
 use tiffin_proto::guest::VSOCK_PORT;
 use tiffin_proto::monitor::KERNEL_ARGUMENTS;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -54,6 +55,7 @@ impl Engine for Firecracker {
     async fn boot(directory: &Path, role: Role) -> Result<(Child, Self)> {
         let install = install();
         let drive = |id, path, read_only| json!({"drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only});
+        let card = (role == Role::Worker).then(|| json!({"iface_id": "eth0", "host_dev_name": TAP}));
         let config = json!({
             "boot-source": {
                 "kernel_image_path": install.kernel,
@@ -66,13 +68,14 @@ impl Engine for Firecracker {
                 "track_dirty_pages": role == Role::Source,
             },
             "drives": [drive("disk", DISK, false), drive("image", IMAGE, true)],
+            "network-interfaces": card.as_slice(),
             "vsock": {"guest_cid": 3, "uds_path": VSOCK},
         });
         fs::write(directory.join("config"), config.to_string())?;
         Self::spawn(directory, &["--config-file", "config"]).await
     }
 
-    /// The first diff of a booted VM is a whole snapshot.
+    /// The first diff of a booted VM is a whole snapshot. So is every diff of one that tracks no dirty pages.
     async fn prepare_snapshot(&mut self) -> Result<()> {
         allocate(&self.directory.join(SNAPSHOT_MEMORY))?;
         self.snapshot().await
@@ -85,7 +88,7 @@ impl Engine for Firecracker {
         self.call(Method::PATCH, "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn restore(directory: &Path) -> Result<(Child, Self)> {
+    async fn restore(directory: &Path, _: Role) -> Result<(Child, Self)> {
         let (process, mut clone) = Self::spawn(directory, &[]).await?;
         let load = json!({
             "snapshot_path": SNAPSHOT_STATE,

@@ -6,7 +6,6 @@
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -14,14 +13,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tempfile::TempDir;
-use tiffin_bare::{BUSYBOX, CONTAINER, container, layers};
-use tiffin_proto::guest::Layer;
+use tiffin_bare::{CONTAINER, container, create, layers};
+use tiffin_proto::guest::{Identity, Layer};
 use tiffin_vm::agent::{Agent, Process};
-use tiffin_vm::{console_tail, format_disk};
+use tiffin_vm::{console_tail, format_disk, read_only};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
 use super::{Monitor, Role, Vm, succeed};
+use crate::node::network;
 use crate::node::system::{self, Temporary, poll};
 
 /// Files in a VM's directory, where its monitor runs. Snapshots hold these paths, so they are relative.
@@ -49,7 +49,7 @@ pub trait Engine: Sized {
     /// Pauses, saves and resumes.
     async fn snapshot(&mut self) -> Result<()>;
 
-    async fn restore(directory: &Path) -> Result<(Child, Self)>;
+    async fn restore(directory: &Path, role: Role) -> Result<(Child, Self)>;
 
     /// Fails while the agent does not listen.
     async fn dial(&self) -> Result<UnixStream>;
@@ -68,11 +68,12 @@ pub struct PeerVm<E> {
     process: Child,
     engine: E,
     agent: Agent,
+    role: Role,
     directory: TempDir,
 }
 
 impl<E: Engine> Peer<E> {
-    pub async fn new() -> Result<Self> {
+    pub async fn new(image: &str) -> Result<Self> {
         E::prepare_node()?;
         let root = format!("/dev/shm/tiffin-bench-{}", std::process::id());
         let modes = fs::read_to_string(TRANSPARENT_HUGE_PAGES)?;
@@ -86,7 +87,7 @@ impl<E: Engine> Peer<E> {
         )?;
         let root = PathBuf::from(root);
         format_disk(&File::create_new(root.join(DISK))?).await?;
-        let layers = join_layers(File::create_new(root.join("image"))?).await?;
+        let layers = join_layers(image, File::create_new(root.join("image"))?).await?;
         Ok(Self { layers, spare: RefCell::default(), root, _setup: setup, _engine: PhantomData })
     }
 
@@ -100,31 +101,40 @@ impl<E: Engine> Peer<E> {
         Ok(())
     }
 
-    async fn launch(&self, launch: impl AsyncFnOnce(&Path) -> Result<(Child, E)>) -> Result<PeerVm<E>> {
+    async fn launch(
+        &self,
+        role: Role,
+        launch: impl AsyncFnOnce(&Path, Role) -> Result<(Child, E)>,
+    ) -> Result<PeerVm<E>> {
         let directory = self.spare.borrow_mut().pop().context("no disk was prepared")?;
         let console = File::create_new(directory.path().join(CONSOLE))?;
+        if role == Role::Worker {
+            network::add_tap()?;
+        }
         let launched = async {
-            let (mut process, engine) = launch(directory.path()).await?;
+            let (mut process, engine) = launch(directory.path(), role).await?;
             anyhow::Ok((connect(&mut process, &engine).await?, process, engine))
         };
         let (agent, process, engine) =
             launched.await.with_context(|| format!("its output ends with {}", console_tail(&console)))?;
-        Ok(PeerVm { process, engine, agent, directory })
+        Ok(PeerVm { process, engine, agent, role, directory })
     }
 }
 
 impl<E: Engine> Monitor for Peer<E> {
     type Vm = PeerVm<E>;
-    type Frozen = ();
+    type Frozen = Role;
 
     async fn prepare_starts(&self, count: usize) -> Result<()> {
         self.copy_disk(&self.root.join(DISK), count)
     }
 
     async fn start(&self, args: &[&str], role: Role) -> Result<(Self::Vm, Process)> {
-        let vm = self.launch(async |directory| E::boot(directory, role).await).await?;
-        let create = vm.agent.create(container(args)?, self.layers.clone());
-        let ((), main) = tokio::try_join!(biased; create, vm.agent.start(CONTAINER, true))?;
+        let vm = self.launch(role, E::boot).await?;
+        if role == Role::Worker {
+            vm.agent.become_pod(Identity { hostname: "source".into(), network: Some(network::guest()) }).await?;
+        }
+        let main = create(&vm.agent, container(args)?, self.layers.clone(), true).await?;
         Ok((vm, main))
     }
 
@@ -134,15 +144,15 @@ impl<E: Engine> Monitor for Peer<E> {
         source.engine.prepare_snapshot().await
     }
 
-    async fn freeze(&self, source: &mut Self::Vm) -> Result<((), Duration)> {
+    async fn freeze(&self, source: &mut Self::Vm) -> Result<(Role, Duration)> {
         let began = Instant::now();
         source.engine.snapshot().await?;
-        Ok(((), began.elapsed()))
+        Ok((source.role, began.elapsed()))
     }
 
-    async fn thaw(&self, (): (), count: usize) -> Result<Vec<Self::Vm>> {
+    async fn thaw(&self, role: Role, count: usize) -> Result<Vec<Self::Vm>> {
         try_join_all((0..count).map(|_| async {
-            let vm = self.launch(E::restore).await?;
+            let vm = self.launch(role, E::restore).await?;
             succeed(vm.agent.run(CONTAINER, &["true"]).await?).map(|()| vm)
         }))
         .await
@@ -189,10 +199,10 @@ async fn connect(process: &mut Child, engine: &impl Engine) -> Result<Agent> {
 }
 
 /// Puts the image's EROFS files one after the other.
-async fn join_layers(mut image: File) -> Result<Vec<Layer>> {
+async fn join_layers(name: &str, mut image: File) -> Result<Vec<Layer>> {
     let mut placed = Vec::new();
-    for (slot, layer) in (0..).zip(layers(BUSYBOX).await?) {
-        let mut file = File::open(format!("/proc/self/fd/{}", layer.file.as_fd().as_raw_fd()))?;
+    for (slot, layer) in (0..).zip(layers(name).await?) {
+        let mut file: File = read_only(&layer.file)?.into_inner()?;
         let offset = image.metadata()?.len();
         placed.push(Layer { slot, offset, length: std::io::copy(&mut file, &mut image)? });
     }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, VsockAddr, connect, socket};
 use serde_json::{Value, json};
 use tiffin_bare::install;
+use tiffin_egress::TAP;
 use tiffin_proto::guest::VSOCK_PORT;
 use tiffin_proto::monitor::KERNEL_ARGUMENTS;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -29,7 +30,7 @@ pub struct Qemu {
 }
 
 impl Qemu {
-    async fn spawn(directory: &Path, memory: &str, args: &[&str]) -> Result<(Child, Self)> {
+    async fn spawn(directory: &Path, role: Role, memory: &str, args: &[&str]) -> Result<(Child, Self)> {
         static SPAWNED: AtomicU32 = AtomicU32::new(0);
         let cid = (std::process::id() << 9) + SPAWNED.fetch_add(1, Ordering::Relaxed) % 512;
         let (install, bytes) = (install(), SIZE.memory);
@@ -47,6 +48,10 @@ impl Qemu {
             command.args(["-drive", &drive, "-device", &format!("virtio-blk-device,drive={id}")]);
         }
         command.args(["-device", &format!("vhost-vsock-device,guest-cid={cid}")]).args(args);
+        if role == Role::Worker {
+            command.args(["-netdev", &format!("tap,id=tap,ifname={TAP},vhost=on,script=no,downscript=no")]);
+            command.args(["-device", "virtio-net-device,netdev=tap"]);
+        }
 
         let mut process = spawn(&mut command, directory)?;
         let socket = directory.join(API);
@@ -89,15 +94,16 @@ impl Qemu {
 
 impl Engine for Qemu {
     fn prepare_node() -> Result<()> {
-        system::run(std::process::Command::new("modprobe").arg("vhost_vsock"))
+        system::run(std::process::Command::new("modprobe").args(["--all", "vhost_vsock", "vhost_net"]))
     }
 
     async fn boot(directory: &Path, role: Role) -> Result<(Child, Self)> {
         if role == Role::Plain {
-            return Self::spawn(directory, "memory-backend-ram", &[]).await;
+            return Self::spawn(directory, role, "memory-backend-ram", &[]).await;
         }
         File::create(directory.join(SOURCE_MEMORY))?.set_len(SIZE.memory)?;
-        Self::spawn(directory, &format!("memory-backend-file,mem-path={SOURCE_MEMORY},align=2M,share=on"), &[]).await
+        let memory = format!("memory-backend-file,mem-path={SOURCE_MEMORY},align=2M,share=on");
+        Self::spawn(directory, role, &memory, &[]).await
     }
 
     async fn prepare_snapshot(&mut self) -> Result<()> {
@@ -113,9 +119,9 @@ impl Engine for Qemu {
         self.call("cont", json!({})).await.map(drop)
     }
 
-    async fn restore(directory: &Path) -> Result<(Child, Self)> {
+    async fn restore(directory: &Path, role: Role) -> Result<(Child, Self)> {
         let memory = format!("memory-backend-file,mem-path={SNAPSHOT_MEMORY},align=2M,share=off");
-        let (process, mut clone) = Self::spawn(directory, &memory, &["-incoming", "defer"]).await?;
+        let (process, mut clone) = Self::spawn(directory, role, &memory, &["-incoming", "defer"]).await?;
         clone.leave_out_memory().await?;
         clone.migrate("migrate-incoming").await?;
         clone.call("cont", json!({})).await?;

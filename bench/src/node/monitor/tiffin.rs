@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::try_join_all;
-use tiffin_bare::{BUSYBOX, CONTAINER, container, home, install, layers};
+use tiffin_bare::{CONTAINER, adopt, container, install, layers, start};
 use tiffin_proto::node::{Layer, Template};
 use tiffin_vm::agent::{Agent, Process};
-use tiffin_vm::{Frozen, build_settled_template};
+use tiffin_vm::{Frozen, Home, build_settled_template};
 
 use super::{Monitor, Role, SIZE, Vm, succeed};
 use crate::job::IDLE;
+use crate::node::network;
 
 pub struct Tiffin {
     template: Template,
@@ -19,53 +20,59 @@ pub struct Tiffin {
 
 pub struct TiffinVm {
     vm: tiffin_vm::Vm,
+    role: Role,
     /// A clone's first process, whose input stays open while this lives.
     _main: Option<Process>,
 }
 
 impl Tiffin {
-    pub async fn new() -> Result<Self> {
-        Ok(Self { template: build_settled_template(&install(), SIZE).await?, layers: layers(BUSYBOX).await? })
+    pub async fn build_template() -> Result<Template> {
+        build_settled_template(&install(), SIZE).await
+    }
+
+    pub async fn new(template: Template, image: &str) -> Result<Self> {
+        Ok(Self { template, layers: layers(image).await? })
     }
 }
 
 impl Monitor for Tiffin {
     type Vm = TiffinVm;
-    type Frozen = Frozen;
+    type Frozen = (Frozen, Role);
 
-    async fn start(&self, args: &[&str], _: Role) -> Result<(TiffinVm, Process)> {
-        let blank = Frozen::load(&install(), self.template.clone(), None).await?;
-        let vm = blank.thaw(home("source")?).await?;
-        let (layers, agent) = (vm.attach(self.layers.clone()).await?, vm.agent());
-        let ((), main) =
-            tokio::try_join!(biased; agent.create(container(args)?, layers), agent.start(CONTAINER, true))?;
-        Ok((TiffinVm { vm, _main: None }, main))
+    async fn start(&self, args: &[&str], role: Role) -> Result<(TiffinVm, Process)> {
+        let (vm, main) = start(home("source", role)?, &self.template, &self.layers, container(args)?, true).await?;
+        Ok((TiffinVm { vm, role, _main: None }, main))
     }
 
-    async fn freeze(&self, source: &mut TiffinVm) -> Result<(Frozen, Duration)> {
+    async fn freeze(&self, source: &mut TiffinVm) -> Result<(Self::Frozen, Duration)> {
         let frozen = source.vm.freeze().await?;
         let pause = frozen.pause();
-        Ok((frozen, pause))
+        Ok(((frozen, source.role), pause))
     }
 
-    async fn thaw(&self, mut frozen: Frozen, count: usize) -> Result<Vec<TiffinVm>> {
+    async fn thaw(&self, (mut frozen, role): Self::Frozen, count: usize) -> Result<Vec<TiffinVm>> {
         let mut states = Vec::new();
         for _ in 1..count {
             states.push(frozen.copy().await?);
         }
-        try_join_all(states.into_iter().chain([frozen]).map(thaw_one)).await
+        try_join_all(states.into_iter().chain([frozen]).map(|frozen| thaw_one(frozen, role))).await
     }
 }
 
-async fn thaw_one(frozen: Frozen) -> Result<TiffinVm> {
-    let vm = frozen.thaw(home("clone")?).await?;
+async fn thaw_one(frozen: Frozen, role: Role) -> Result<TiffinVm> {
+    let vm = frozen.thaw(home("clone", role)?).await?;
     let agent = vm.agent();
-    let ((), main, command) = tokio::try_join!(biased;
-        agent.adopt(container(&IDLE)?),
-        agent.start(CONTAINER, true),
-        agent.run(CONTAINER, &["true"]),
-    )?;
-    succeed(command).map(|()| TiffinVm { vm, _main: Some(main) })
+    let (main, command) =
+        tokio::try_join!(biased; adopt(agent, container(&IDLE)?, true), agent.run(CONTAINER, &["true"]))?;
+    succeed(command).map(|()| TiffinVm { vm, role, _main: Some(main) })
+}
+
+fn home(hostname: &str, role: Role) -> Result<Home> {
+    let mut home = tiffin_bare::home(hostname)?;
+    if role == Role::Worker {
+        (home.tap, home.identity.network) = (Some(network::open_tap()?), Some(network::guest()));
+    }
+    Ok(home)
 }
 
 impl Vm for TiffinVm {
