@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use tiffin_e2e::{Pod, Spec, check_each, node, scenario};
+use tiffin_e2e::{PATIENCE, Pod, Spec, check_each, node, scenario, scenario_alone, within};
 use tiffin_image::Image;
 
 use super::published::{Published, lab_image, layer};
@@ -60,6 +60,33 @@ fn v1_an_images_files_are_as_under_runc() -> Result<()> {
         check_each(&pods, |pod| {
             let powers = pod.sh("id -u; /tree/setuid -u; /tree/capable CapEff /proc/self/status")?;
             assert_eq!(powers, "1000\n0\nCapEff:\t0000000000000400");
+            Ok(())
+        })
+    })
+}
+
+#[test]
+#[ignore = "long"]
+fn v1_an_image_with_a_huge_file_and_100_000_others_starts() -> Result<()> {
+    // On both sides of 2 GiB, and at the end of 2.3 GiB.
+    let marks = "0 2147483638 2147483648 2469606185";
+    let files = format!(
+        "for at in {marks}; do printf %010d $at | dd of=huge seek=$at oflag=seek_bytes conv=notrunc; done
+        for folder in $(seq 100); do mkdir -p many/$folder; seq 1000 | split -l1 -da3 - many/$folder/; done"
+    );
+    let check = format!(
+        "stat -c %s /huge; set -- /many/*/*; echo $#; cat /many/1/000 /many/100/999
+        for at in {marks}; do dd if=/huge skip=$at bs=10 count=1 iflag=skip_bytes status=none; echo; done"
+    );
+    scenario_alone("huge", |namespace| {
+        let image = Published::new(namespace, "huge", &lab_image("busybox")?.layer(layer(&files)?))?;
+        let spec = image.idle("huge");
+        let (control, source) = (namespace.submit(spec.control())?, namespace.submit(spec)?);
+        within(6 * PATIENCE, "the pull and the conversion", || source.sh("true"))?;
+        let pods = [source.fork("clone")?, source, control.ready()?];
+        check_each(&pods, |pod| {
+            let expected = "2469606195\n100000\n1\n1000\n0000000000\n2147483638\n2147483648\n2469606185";
+            assert_eq!(pod.sh(&check)?, expected);
             Ok(())
         })
     })
