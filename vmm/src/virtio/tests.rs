@@ -13,7 +13,6 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::*;
 use crate::disk::{Image, Layered, Volume};
-use crate::memory::Memory;
 
 const RAM: u64 = 2 << 20;
 const BUFFERS: u64 = 1 << 20;
@@ -35,7 +34,8 @@ fn table(queue: usize) -> u64 {
 
 impl<D: Device> Driver<D> {
     fn new(device: D) -> Self {
-        let (memory, queues) = (Memory::new(RAM).unwrap().guest, device.describe().queues);
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM as usize)]).unwrap();
+        let (memory, queues) = (&*Box::leak(Box::new(memory)), device.describe().queues);
         let driver = Self { mmio: Mmio::new(device, memory, None).unwrap(), memory, offered: [0; 3], descriptors: 0 };
         for queue in 0..queues {
             driver.set(VIRTIO_MMIO_QUEUE_SEL, queue as u32);
