@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! containerd ── service ── pod ─┬─ task ── process ── stdio
-//!                               ├─ container ── spec, rootfs, volumes, mirror
+//!                               ├─ container ── spec, rootfs, late, devices, volumes ── mirror, shares
+//!                               ├─ resize, memory_limit, clock, loopback
 //! another shim ── fork ─────────┴─ roster
 //! ```
 
