@@ -6,7 +6,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tiffin_proto::channel::Channel;
-use tiffin_proto::node::{self, Layer, Request};
+use tiffin_proto::monitor::Layer;
+use tiffin_proto::node::{self, Request};
 
 pub const BUSYBOX: &str = "lab.test/busybox:latest";
 pub const PYTHON: &str = "lab.test/python:latest";

@@ -3,6 +3,7 @@
 //! It makes the calls that the shim makes, with the installed monitor, kernel and agent.
 
 mod image;
+pub mod network;
 mod sandbox;
 
 pub use image::{BUSYBOX, PYTHON, layers};

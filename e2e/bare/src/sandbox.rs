@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tiffin_proto::guest::{self, Container, Identity, Output, PidNamespace};
-use tiffin_proto::node::{Layer, Template};
+use tiffin_proto::monitor::{Layer, Template};
 use tiffin_vm::agent::{Agent, Process};
 use tiffin_vm::{Frozen, Home, Vm};
 use tokio::time::timeout;
