@@ -163,6 +163,7 @@ fn v2_v5_root_in_the_guest_gets_no_more_than_its_spec_grants() -> Result<()> {
         // Under runc, this capability is enough to write to the node's files.
         check_each(&pods[1..], cannot_write_by_mounting_again)?;
         assert_eq!(store.fingerprint("fixed")?, before);
+        lists_them_all(&pods[0], files)?;
         check_each(&pods[1..], |pod| lists_without_descriptors(pod, files))?;
         namespace.empty()
     })
@@ -189,11 +190,16 @@ fn cannot_write_by_mounting_again(pod: &Pod) -> Result<()> {
     Ok(())
 }
 
+fn lists_them_all(pod: &Pod, files: usize) -> Result<()> {
+    assert_eq!(pod.sh("find /many -type f | wc -l")?, files.to_string());
+    Ok(())
+}
+
 fn lists_without_descriptors(pod: &Pod, files: usize) -> Result<()> {
     let in_pod =
         format!("pgrep -x tiffin-files | grep -Fx \"$(find {} -name cgroup.procs -exec cat {{}} +)\"", pod.cgroup()?);
     let server = node::sh(&format!("pid=$({in_pod}); prlimit --pid $pid --nofile=4096; echo $pid"))?;
-    assert_eq!(pod.sh("find /many -type f | wc -l")?, files.to_string());
+    lists_them_all(pod, files)?;
     let descriptors: usize = node::sh(&format!("ls /proc/{server}/fd | wc -l"))?.parse()?;
     assert!(descriptors < 16, "the server holds {descriptors} descriptors");
     assert_eq!(pod.sh("cat /many/1 /fixed/note")?, "fixed");
