@@ -21,6 +21,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  - apiGroups: [tiffin.dev]
+    resources: [snapshots]
+    verbs: [get, list, watch]
+  - apiGroups: [tiffin.dev]
+    resources: [snapshots/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

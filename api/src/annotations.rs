@@ -6,6 +6,7 @@ const MAX_NAME: usize = 253;
 /// How many characters of a refused value an error repeats.
 const MAX_QUOTED: usize = 100;
 const NOT_A_POD: &str = "must be the bare name of a pod in the same namespace";
+const NOT_A_SNAPSHOT: &str = "must be the bare name of a Snapshot in the same namespace";
 const NOT_VOLUMES: &str = "must be names from the pod's spec.volumes, with commas between them";
 
 #[derive(Debug, thiserror::Error)]
@@ -18,13 +19,19 @@ pub struct Error {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Annotations {
-    /// A valid name of another pod.
-    pub fork_from: Option<String>,
+    pub start: Option<Start>,
     pub forkable: bool,
     /// `None` leaves the choice to the Namespace.
     pub capabilities: Option<Capabilities>,
     /// The names of writable volumes that a clone may share with its source.
     pub share_volumes: Vec<String>,
+}
+
+/// What a pod starts as, if not cold. Each has a valid name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Start {
+    Fork(String),
+    Restore(String),
 }
 
 /// What a pod may reach. The default is nothing.
@@ -35,11 +42,15 @@ pub struct Capabilities {
 
 impl Annotations {
     pub fn of_pod<'a>(name: &str, all: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Self, Error> {
-        let mut parsed = Self { fork_from: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
+        let mut parsed = Self { start: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
         parse_each(all, |key, value| {
             match key {
                 Key::ForkFrom if value == name => return Err("names the pod itself".into()),
-                Key::ForkFrom => parsed.fork_from = Some(plain_name(value).ok_or(NOT_A_POD)?),
+                Key::ForkFrom | Key::RestoreFrom if parsed.start.is_some() => {
+                    return Err(format!("is one too many: a pod has {} or {}", Key::ForkFrom, Key::RestoreFrom));
+                }
+                Key::ForkFrom => parsed.start = Some(Start::Fork(plain_name(value).ok_or(NOT_A_POD)?)),
+                Key::RestoreFrom => parsed.start = Some(Start::Restore(plain_name(value).ok_or(NOT_A_SNAPSHOT)?)),
                 Key::Forkable => parsed.forkable = value.parse().map_err(|_| r#"must be "true" or "false""#)?,
                 Key::Capabilities => parsed.capabilities = Some(Capabilities::parse(value)?),
                 Key::ShareVolumes => {
@@ -101,7 +112,7 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
 }
 
 /// A DNS subdomain, as the API server demands of a name.
-fn plain_name(text: &str) -> Option<String> {
+pub fn plain_name(text: &str) -> Option<String> {
     let is_label = |label: &str| {
         let inner = label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         inner && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
@@ -120,13 +131,14 @@ mod tests {
 
     #[test]
     fn the_defaults_are_a_forkable_pod_with_no_source() {
-        let defaults = Annotations { fork_from: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
+        let defaults = Annotations { start: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
         assert_eq!(parse("note", "x"), Ok(defaults));
     }
 
     #[test]
     fn values_work_as_people_type_them() {
-        assert_eq!(parse(Key::ForkFrom, " Source-1.a\r\n").unwrap().fork_from.unwrap(), "source-1.a");
+        assert_eq!(parse(Key::ForkFrom, " Source-1.a\r\n").unwrap().start, Some(Start::Fork("source-1.a".into())));
+        assert_eq!(parse(Key::RestoreFrom, "Golden ").unwrap().start, Some(Start::Restore("golden".into())));
         assert_eq!(parse(Key::ShareVolumes, " Data, cache-1 ,\r\n").unwrap().share_volumes, ["data", "cache-1"]);
         assert!(!parse(Key::Forkable, "False\n").unwrap().forkable);
         assert!(parse(Key::Capabilities, " Unrestricted ,\r\n").unwrap().capabilities.unwrap().unrestricted);
@@ -139,9 +151,16 @@ mod tests {
             parse("tiffin.dev/fork-form", "a\nb").unwrap_err(),
             r#"annotation "tiffin.dev/fork-form" with value "a\nb" is not one that tiffin knows; the nearest is "tiffin.dev/fork-from""#
         );
-        assert!(parse("tiffin.dev/restore-from", "a").unwrap_err().contains("is not one that tiffin knows"));
+        assert!(parse("tiffin.dev/colour", "a").unwrap_err().contains("is not one that tiffin knows"));
         assert!(parse(Key::ForkFrom, "ME").unwrap_err().contains("names the pod itself"));
         assert!(parse(Key::Capabilities, "unrestricted,internet").unwrap_err().contains("unknown capability"));
+    }
+
+    #[test]
+    fn a_pod_has_one_origin() {
+        let ([fork, restore], name) = ([Key::ForkFrom, Key::RestoreFrom].map(|key| key.to_string()), "a".to_owned());
+        let error = Annotations::of_pod("me", [(&fork, &name), (&restore, &name)]).unwrap_err();
+        assert!(error.to_string().contains("is one too many"));
     }
 
     #[test]
@@ -167,9 +186,9 @@ mod tests {
         let mut text = || -> String {
             (0..rng.usize(..6)).filter_map(|_| rng.choice(['a', 'Z', '7', '-', '.', '/', ' ', '\n', 'é'])).collect()
         };
-        let accepted: Vec<_> = (0..5000).filter_map(|_| parse(Key::ForkFrom, &text()).ok()?.fork_from).collect();
+        let accepted: Vec<_> = (0..5000).filter_map(|_| parse(Key::ForkFrom, &text()).ok()?.start).collect();
         assert!(accepted.len() > 100);
-        for name in accepted {
+        for Start::Fork(name) | Start::Restore(name) in accepted {
             assert!(name.starts_with(['a', 'z', '7']) && name.chars().all(|c| "az7-.".contains(c)), "{name:?}");
         }
     }

@@ -7,17 +7,20 @@ const DOMAIN: &str = "tiffin.dev";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Key {
     ForkFrom,
+    RestoreFrom,
     Forkable,
     Capabilities,
     ShareVolumes,
 }
 
 impl Key {
-    pub const ALL: [Self; 4] = [Self::ForkFrom, Self::Forkable, Self::Capabilities, Self::ShareVolumes];
+    pub const ALL: [Self; 5] =
+        [Self::ForkFrom, Self::RestoreFrom, Self::Forkable, Self::Capabilities, Self::ShareVolumes];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::ForkFrom => "tiffin.dev/fork-from",
+            Self::RestoreFrom => "tiffin.dev/restore-from",
             Self::Forkable => "tiffin.dev/forkable",
             Self::Capabilities => "tiffin.dev/capabilities",
             Self::ShareVolumes => "tiffin.dev/share-volumes",

@@ -13,7 +13,7 @@ mod workload;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tiffin_proto::node::Template;
+use tiffin_proto::monitor::Template;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 

@@ -29,8 +29,6 @@ use crate::control::{Call, Request};
 use crate::mounts::Attached;
 pub use crate::mounts::has_submounts;
 
-/// The longest request or reply, without its length.
-pub const MAX_MESSAGE: usize = (1 << 20) + (8 << 10);
 /// Far longer than any request takes, unless a volume hangs.
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use nix::sys::socket::{setsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{Errno, read, write};
-use tiffin_files::MAX_MESSAGE;
+use tiffin_proto::monitor::MAX_FUSE_MESSAGE;
 
 const PREFIX: usize = size_of::<u32>();
 /// Small replies to pipelined requests are gathered up to this size.
@@ -25,8 +25,14 @@ impl Wire {
     pub fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         // The longest reply then goes in one write. Without the right to this, the server is only slower.
-        let _ = setsockopt(&socket, sockopt::SndBufForce, &MAX_MESSAGE);
-        Ok(Self { socket, input: vec![0; PREFIX + MAX_MESSAGE].into(), unanswered: 0..0, output: Vec::new(), sent: 0 })
+        let _ = setsockopt(&socket, sockopt::SndBufForce, &MAX_FUSE_MESSAGE);
+        Ok(Self {
+            socket,
+            input: vec![0; PREFIX + MAX_FUSE_MESSAGE].into(),
+            unanswered: 0..0,
+            output: Vec::new(),
+            sent: 0,
+        })
     }
 
     /// Nothing more is read until all that has been read is answered.
@@ -49,8 +55,8 @@ impl Wire {
             let length = (self.output.len() - start) as u32;
             self.output[start - PREFIX..start].copy_from_slice(&length.to_le_bytes());
         }
-        if self.next_length().is_some_and(|length| length > MAX_MESSAGE) {
-            return Err(io::Error::other(format!("a request is over the limit of {MAX_MESSAGE} bytes")));
+        if self.next_length().is_some_and(|length| length > MAX_FUSE_MESSAGE) {
+            return Err(io::Error::other(format!("a request is over the limit of {MAX_FUSE_MESSAGE} bytes")));
         }
         self.send()
     }

@@ -1,4 +1,4 @@
-//! This node's view of the Kubernetes API: its own pods, and all namespaces.
+//! This node's view of the Kubernetes API: its own pods and Snapshots, and all namespaces.
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Event, EventSource, Namespace, ObjectReference, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{ListParams, ObjectMeta};
+use kube::api::{ListParams, ObjectMeta, Patch};
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use tiffin_api::Snapshot;
 use tiffin_proto::node::PodRef;
 use tokio::sync::watch;
 
@@ -23,6 +24,7 @@ pub struct Cluster {
     node: String,
     pods: Store<Pod>,
     namespaces: Store<Namespace>,
+    snapshots: Store<Snapshot>,
     changes: watch::Sender<()>,
 }
 
@@ -33,10 +35,11 @@ impl Cluster {
         let changes = watch::Sender::new(());
         let pods = mirror(&client, watcher::Config::default().fields(&on_node(node)), changes.clone());
         let namespaces = mirror(&client, watcher::Config::default(), changes.clone());
-        Ok(Self { client, node: node.into(), pods, namespaces, changes })
+        let snapshots = mirror(&client, watcher::Config::default().fields(&taken_on(node)), changes.clone());
+        Ok(Self { client, node: node.into(), pods, namespaces, snapshots, changes })
     }
 
-    /// Wakes whenever a pod or a namespace changes.
+    /// Wakes whenever one of them changes.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
@@ -85,23 +88,51 @@ impl Cluster {
         Ok(pods.context("cannot list this node's pods")?.iter().filter_map(|pod| kubelet_uid(&pod.metadata)).collect())
     }
 
-    /// Puts a warning event on a pod, without making anyone wait for it.
+    pub fn cached_snapshots(&self) -> Vec<Arc<Snapshot>> {
+        self.snapshots.state()
+    }
+
+    pub fn cached_snapshot(&self, namespace: &str, name: &str) -> Option<Arc<Snapshot>> {
+        self.snapshots.get(&ObjectRef::new(name).within(namespace))
+    }
+
+    pub async fn fetch_snapshot(&self, namespace: &str, name: &str) -> Result<Arc<Snapshot>> {
+        let found = in_time(Api::namespaced(self.client.clone(), namespace).get_opt(name)).await;
+        let found = found.context("cannot read it from the API server")?;
+        found.map(Arc::new).with_context(|| format!("it does not exist in namespace {namespace:?}"))
+    }
+
+    pub async fn fetch_snapshot_uids(&self) -> Result<Vec<String>> {
+        let on_node = ListParams::default().fields(&taken_on(&self.node));
+        let snapshots = in_time(Api::<Snapshot>::all(self.client.clone()).list_metadata(&on_node)).await;
+        Ok(snapshots.context("cannot list this node's Snapshots")?.iter().filter_map(ResourceExt::uid).collect())
+    }
+
+    /// Fails with a conflict if it has changed since it was read.
+    pub async fn patch_status(&self, snapshot: &Snapshot, status: &serde_json::Value) -> Result<Snapshot> {
+        let patch = serde_json::json!({"metadata": {"resourceVersion": snapshot.resource_version()}, "status": status});
+        let snapshots = Api::namespaced(self.client.clone(), &snapshot.namespace().unwrap_or_default());
+        in_time(snapshots.patch_status(&snapshot.name_any(), &Default::default(), &Patch::Merge(patch))).await
+    }
+
     pub fn warn(&self, pod: &PodRef, reason: String, message: String) {
         let PodRef { namespace, name, uid } = pod.clone();
-        eprintln!("pod {namespace}/{name}: {reason}: {message:?}");
+        let metadata =
+            ObjectMeta { namespace: Some(namespace), name: Some(name), uid: Some(uid), ..Default::default() };
+        self.announce(Pod { metadata, ..Default::default() }.object_ref(&()), "Warning", reason, message);
+    }
+
+    /// Records an event, without making anyone wait for it.
+    pub fn announce(&self, object: ObjectReference, kind: &str, reason: String, message: String) {
+        let [what, namespace, name] =
+            [&object.kind, &object.namespace, &object.name].map(|it| it.clone().unwrap_or_default());
+        eprintln!("{what} {namespace}/{name}: {reason}: {message:?}");
         let events = Api::<Event>::namespaced(self.client.clone(), &namespace);
         let now = SystemTime::now().try_into().ok().map(Time);
         let event = Event {
             metadata: ObjectMeta { generate_name: Some("tiffin-".into()), ..Default::default() },
-            involved_object: ObjectReference {
-                api_version: Some("v1".into()),
-                kind: Some("Pod".into()),
-                namespace: Some(namespace),
-                name: Some(name),
-                uid: Some(uid),
-                ..Default::default()
-            },
-            type_: Some("Warning".into()),
+            involved_object: object,
+            type_: Some(kind.into()),
             reason: Some(reason),
             message: Some(message),
             source: Some(EventSource { component: Some("tiffin".into()), host: Some(self.node.clone()) }),
@@ -120,6 +151,10 @@ impl Cluster {
 
 fn on_node(node: &str) -> String {
     format!("spec.nodeName={node}")
+}
+
+fn taken_on(node: &str) -> String {
+    format!("status.source.node={node}")
 }
 
 fn has_uid(pod: &Pod, uid: &str) -> bool {

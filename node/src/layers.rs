@@ -1,6 +1,5 @@
 //! Image layers as EROFS files, converted from the overlayfs snapshotter's directories.
 
-mod budget;
 mod containerd;
 mod convert;
 mod store;
@@ -13,13 +12,14 @@ use anyhow::{Context, Result};
 use clap::ArgAction;
 use clap::builder::BoolishValueParser;
 use tiffin_proto::Fd;
-use tiffin_proto::node::Layer;
+use tiffin_proto::monitor::Layer;
+use tiffin_store::Budget;
 use tokio::sync::watch;
 
-use self::budget::Budget;
 use self::containerd::Pulls;
 use self::convert::{Priority, convert};
 use self::store::{Entry, Store};
+use crate::budget;
 use crate::flights::Flights;
 
 /// Enough that a small image seldom waits behind large ones.
@@ -29,7 +29,7 @@ const RECONNECT_AFTER: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 pub struct Options {
     /// The most disk space for converted image layers that no pod uses.
-    #[arg(long, env = "TIFFIN_LAYER_BUDGET", value_name = "SIZE", default_value = "10Gi")]
+    #[arg(long, env = "TIFFIN_LAYER_BUDGET", value_name = "SIZE", default_value = "10Gi", value_parser = budget::parse)]
     layer_budget: Budget,
     /// Whether to convert layers as containerd pulls them, before a pod asks.
     #[arg(long, env = "TIFFIN_CONVERT_ON_PULL", value_name = "BOOL", default_value_t = true)]
@@ -63,9 +63,14 @@ impl Layers {
                 self.pod_waits.send_replace(());
                 _fresh = Some(self.convert(&entry, Priority::Normal).await?);
             }
-            anyhow::Ok(Layer { file: Fd::new(entry.open()?), id: entry.id })
+            entry.layer()
         };
         get.await.with_context(|| format!("cannot make an image layer of {}", source.display()))
+    }
+
+    /// The layer with this id, if the node still has those very bytes.
+    pub fn find(&self, id: &str) -> Option<Layer> {
+        self.store.find(id)
     }
 
     /// Gives the new file, open, so that it is not collected before those who wait for it have run.

@@ -1,7 +1,7 @@
 //! What the node remembers of each of the kubelet's pods, across its own restarts.
 //!
 //! A pod has one file, named by its uid in hex. It holds the size that the pod may use, which for a clone
-//! follows from no spec, and whether its VM has run.
+//! follows from no spec, whether its VM has run, and the snapshot that it descends from.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -18,6 +18,7 @@ use crate::cluster::Cluster;
 struct Record {
     size: Option<Size>,
     started: bool,
+    parent: Option<String>,
 }
 
 pub struct Ledger(PathBuf);
@@ -27,8 +28,8 @@ impl Ledger {
         Self(directory.into())
     }
 
-    pub fn admit(&self, uid: &str, size: Option<Size>) -> Result<()> {
-        self.write(uid, Record { size, started: false }).map(drop)
+    pub fn admit(&self, uid: &str, size: Option<Size>, parent: Option<String>) -> Result<()> {
+        self.write(uid, Record { size, started: false, parent }).map(drop)
     }
 
     pub fn mark_started(&self, uid: &str) -> Result<()> {
@@ -41,6 +42,15 @@ impl Ledger {
 
     pub fn resize(&self, uid: &str, size: Size) -> Result<()> {
         self.read(uid).map_or(Ok(()), |record| self.write(uid, Record { size: Some(size), ..record }).map(drop))
+    }
+
+    pub fn set_parent(&self, uid: &str, snapshot: &str) -> Result<()> {
+        self.read(uid)
+            .map_or(Ok(()), |record| self.write(uid, Record { parent: Some(snapshot.into()), ..record }).map(drop))
+    }
+
+    pub fn parent(&self, uid: &str) -> Option<String> {
+        self.read(uid)?.parent
     }
 
     pub fn has_started(&self, uid: &str) -> bool {
@@ -92,7 +102,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let size = Some(Size { vcpus: 2, memory: 1 << 30 });
         let ledger = Ledger::new(directory.path());
-        ledger.admit("../uid", size).unwrap();
+        ledger.admit("../uid", size, None).unwrap();
         assert!(!ledger.has_started("../uid"));
         ledger.mark_started("../uid").unwrap();
         ledger.mark_started("not the kubelet's").unwrap();

@@ -4,6 +4,7 @@
 //! be remembered is on disk.
 
 mod admission;
+mod budget;
 mod cluster;
 mod flights;
 mod layers;
@@ -13,6 +14,7 @@ mod refusals;
 mod rights;
 mod server;
 mod size;
+mod snapshots;
 mod source;
 mod templates;
 
@@ -34,10 +36,12 @@ use crate::cluster::Cluster;
 use crate::layers::Layers;
 use crate::ledger::Ledger;
 use crate::size::Demand;
+use crate::snapshots::Snapshots;
 use crate::templates::Templates;
 
 const LAYER_DIRECTORY: &str = "/var/lib/tiffin/layers";
 const LEDGER_DIRECTORY: &str = "/var/lib/tiffin/pods";
+const SNAPSHOT_DIRECTORY: &str = "/var/lib/tiffin/snapshots";
 const COLLECT_EVERY: Duration = Duration::from_secs(30);
 
 /// tiffin's node daemon. It reaches the cluster through KUBECONFIG, or as its service account.
@@ -49,6 +53,8 @@ struct Arguments {
     node_name: String,
     #[command(flatten)]
     layers: layers::Options,
+    #[command(flatten)]
+    snapshots: snapshots::Options,
 }
 
 struct Node {
@@ -59,11 +65,12 @@ struct Node {
     templates: Arc<Templates>,
     layers: Layers,
     ledger: Ledger,
+    snapshots: Snapshots,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Arguments { node_name, layers } = Arguments::parse();
+    let Arguments { node_name, layers, snapshots } = Arguments::parse();
     // Each running pod holds a connection.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
@@ -74,6 +81,7 @@ async fn main() -> Result<()> {
         templates: Templates::new(Install::beside_current_exe()?),
         layers: Layers::new(private_directory(LAYER_DIRECTORY)?, layers),
         ledger: Ledger::new(private_directory(LEDGER_DIRECTORY)?),
+        snapshots: Snapshots::open(private_directory(Path::new(SNAPSHOT_DIRECTORY))?, snapshots)?,
         name: node_name,
     });
     private_directory(Path::new(SOCKET).parent().context("the socket has no directory")?)?;
@@ -84,6 +92,8 @@ async fn main() -> Result<()> {
         trial_boot,
         node.layers.follow_pulls(),
         notices::follow(&node.cluster),
+        snapshots::follow(&node),
+        node.snapshots.keep_tidy(),
         collect_garbage(&node)
     );
     Ok(())
@@ -103,7 +113,9 @@ fn private_directory<P: AsRef<Path>>(path: P) -> Result<P> {
 async fn collect_garbage(node: &Node) {
     loop {
         tokio::time::sleep(COLLECT_EVERY).await;
-        for error in [node.layers.collect().err(), node.ledger.collect(&node.cluster).await.err()].iter().flatten() {
+        let results =
+            [node.layers.collect().map(drop), node.ledger.collect(&node.cluster).await, snapshots::collect(node).await];
+        for error in results.into_iter().filter_map(Result::err) {
             eprintln!("cannot collect garbage: {error:#}");
         }
     }

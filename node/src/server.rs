@@ -1,17 +1,17 @@
-//! Answers shims.
+//! Answers shims and the CRI proxy.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use serde::Serialize;
 use tiffin_proto::channel::{Channel, Listener};
-use tiffin_proto::node::Request;
+use tiffin_proto::node::{PodRef, Request};
 
 use crate::size::Demand;
-use crate::{Node, admission, rights};
+use crate::{Node, admission, rights, snapshots};
 
 pub async fn serve(listener: Listener, node: &Arc<Node>) {
     loop {
@@ -45,11 +45,40 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
                 reply(shim, Ok(())).await
             }
             Ok(Request::Watch { pod }) => return rights::watch(&node.cluster, &pod, shim).await,
+            Ok(Request::Open { pod, snapshot }) => reply(shim, admission::reset(node, &pod, &snapshot).await).await,
+            Ok(Request::WasReset { pod: PodRef { uid, .. }, snapshot, size }) => {
+                reply(shim, node.ledger.resize(&uid, size).and_then(|()| node.ledger.set_parent(&uid, &snapshot.name)))
+                    .await
+            }
+            Ok(Request::Export { pod, snapshot, archive }) => {
+                reply(shim, while_awaited(shim, snapshots::export(node, &pod, &snapshot, archive)).await).await
+            }
+            // It ends with its stream.
+            Ok(Request::Import { pod, snapshot, archive }) => {
+                reply(shim, snapshots::import(node, &pod, &snapshot, archive).await).await
+            }
+            Ok(Request::Checkpoint { pod, containers, archive }) => {
+                reply(shim, while_awaited(shim, snapshots::checkpoint(node, &pod, containers, archive)).await).await
+            }
+            Ok(Request::Expect { pod, archive }) => {
+                match while_awaited(shim, snapshots::expect(node, &pod, archive)).await {
+                    Ok(_expected) => return reply(shim, Ok(())).await.and(shim.receive().await),
+                    Err(error) => reply::<()>(shim, Err(error)).await,
+                }
+            }
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 reply::<()>(shim, Err(anyhow::anyhow!("tiffin-node does not know this request: {error}"))).await
             }
             Err(error) => Err(error),
         }?;
+    }
+}
+
+/// Drops the work when the asker goes.
+async fn while_awaited<T>(asker: &Channel, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        result = work => result,
+        _ = asker.receive::<()>() => bail!("its caller has given up"),
     }
 }
 

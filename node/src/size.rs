@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
-use tiffin_proto::monitor::Size;
+use tiffin_proto::monitor::{MAX_VCPUS, Size};
 
 const MIB: u64 = 1 << 20;
 const MIN_RAM: u64 = 192 * MIB;
@@ -15,7 +15,7 @@ const GUEST_RAM: u64 = 64 * MIB;
 
 /// The largest VM that makes sense on this machine.
 pub fn capacity() -> Result<Size> {
-    let vcpus = std::thread::available_parallelism()?.get().min(tiffin_vm::MAX_VCPUS.into()) as u8;
+    let vcpus = std::thread::available_parallelism()?.get().min(MAX_VCPUS.into()) as u8;
     Ok(Size { vcpus, memory: nix::sys::sysinfo::sysinfo()?.ram_total() })
 }
 
@@ -67,8 +67,15 @@ impl Demand {
         Self { memory: Amount { bounded: true, ..self.memory }, ..self }.size(capacity)
     }
 
-    /// A clone has its source's RAM, which its own limit has to allow.
-    pub fn check_holds(self, source: Size) -> Result<()> {
+    /// The size of a pod that takes over a VM. That keeps its RAM, which the pod's limit and the node have to allow.
+    pub fn take_over(self, source: Size, capacity: Size) -> Result<Size> {
+        let mebibytes = source.memory / MIB;
+        ensure!(source.memory <= size_class(capacity.memory), "its VM has {mebibytes} MiB of RAM, more than this node");
+        self.check_holds(source)?;
+        Ok(Size { memory: source.memory.max(self.least(capacity).memory), ..source })
+    }
+
+    fn check_holds(self, source: Size) -> Result<()> {
         ensure!(
             !self.memory.bounded || size_class(self.ram().min(source.memory)) >= source.memory,
             "its VM has {} MiB of RAM, and this pod's memory limit of {} MiB is too small for that; \

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tiffin_api::{Annotations, Key, is_runtime_class};
+use tiffin_api::{Annotations, Key, check_running};
 use tiffin_proto::node::PodRef;
 
 use crate::Node;
@@ -25,17 +25,10 @@ pub async fn find(node: &Node, clone: &PodRef, name: &str) -> Result<Arc<Pod>> {
 }
 
 fn check(source: &Pod, this_node: &str) -> Result<()> {
-    let spec = source.spec.as_ref().context("it has no spec")?;
-    ensure!(spec.runtime_class_name.as_deref().is_some_and(is_runtime_class), "it is not a tiffin pod");
-    ensure!(source.metadata.deletion_timestamp.is_none(), "it is being deleted");
+    check_running(source).map_err(anyhow::Error::msg)?;
     let annotations = Annotations::of_pod(&source.name_any(), source.annotations())?;
     ensure!(annotations.forkable, "it is annotated {}: \"false\"", Key::Forkable);
-    match source.status.as_ref().and_then(|status| status.phase.as_deref()) {
-        Some("Running") => {}
-        Some("Succeeded" | "Failed") => bail!("it has stopped"),
-        _ => bail!("it is not running yet"),
-    }
-    let its_node = spec.node_name.as_deref().unwrap_or_default();
+    let its_node = source.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default();
     ensure!(
         its_node == this_node,
         "it runs on node {its_node:?}, and this pod is on {this_node:?}; place the clone with nodeName or pod affinity"

@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tiffin_proto::monitor::Size;
-use tiffin_proto::node::Template;
+use tiffin_proto::monitor::{Size, Template};
 use tiffin_vm::Install;
 use tokio::sync::Semaphore;
 
@@ -49,7 +48,7 @@ impl Templates {
 
     fn reuse(&self, size: Size) -> Option<Template> {
         let mut kept = self.kept.lock().unwrap();
-        let index = kept.iter().position(|template| template.size == size)?;
+        let index = kept.iter().position(|template| template.inventory.size == size)?;
         kept[index..].rotate_left(1);
         kept.last().cloned()
     }
@@ -69,7 +68,7 @@ impl Templates {
         let _turn = self.settling.acquire().await;
         match logged("settled template", tiffin_vm::build_settled_template(&self.install, size)).await {
             Ok(settled) => {
-                if let Some(kept) = self.kept.lock().unwrap().iter_mut().find(|kept| kept.size == size) {
+                if let Some(kept) = self.kept.lock().unwrap().iter_mut().find(|kept| kept.inventory.size == size) {
                     *kept = settled;
                 }
             }
@@ -81,7 +80,7 @@ impl Templates {
 async fn logged(kind: &str, build: impl Future<Output = Result<Template>>) -> Result<Template> {
     let began = Instant::now();
     let template = build.await?;
-    let Size { vcpus, memory } = template.size;
+    let Size { vcpus, memory } = template.inventory.size;
     eprintln!("built a {kind} of {vcpus} vCPU and {} MiB in {:.1?}", memory >> 20, began.elapsed());
     Ok(template)
 }

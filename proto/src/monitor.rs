@@ -4,7 +4,7 @@
 //! new ── Boot ─────────────────> running ── Freeze ──> running, and a new frozen process
 //!  └──── Load ──> frozen ── Thaw ──┘
 //!                   ├──── Freeze ──> frozen, and a new frozen process
-//!                   └──── Save ────> frozen
+//!                   └──── Describe ──> frozen
 //! ```
 //!
 //! Every process first sends `()`, which tells the other side its process id. It answers each
@@ -12,6 +12,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
 
@@ -33,11 +34,17 @@ pub const DISK_SLOTS: u32 = 1 << 24;
 pub const IMAGE_SLOTS: u8 = 240;
 pub const VOLUME_SLOTS: u8 = 64;
 
+/// A freeze sends two descriptors for each in one message.
+pub const MAX_DISKS: usize = 100;
+pub const MAX_VCPUS: u8 = 32;
+/// The longest request to a file server, or reply, without its length.
+pub const MAX_FUSE_MESSAGE: usize = (1 << 20) + (8 << 10);
+
 /// The RAM of a boot ends here at the latest, to leave room for devices. All other RAM is from [`ABOVE_GAP`] on.
 pub const GAP: u64 = 3 << 30;
 pub const ABOVE_GAP: u64 = 4 << 30;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Size {
     pub vcpus: u8,
     /// Bytes of RAM, a multiple of 2 MiB.
@@ -73,13 +80,38 @@ pub struct Top {
     pub limit: u64,
 }
 
-/// A frozen state as files, for a monitor that is no relative of the one that saved it.
+/// A frozen state as read-only files, for a newly executed monitor: a blank guest, or a snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Saved {
-    /// Guest RAM at its own offsets, with holes where it was never used.
+pub struct Template {
+    /// Guest RAM at its own offsets, with holes where it holds nothing.
     pub memory: Fd,
     /// The vCPUs and devices.
     pub state: Fd,
+    /// Each writable disk by its slot, with holes likewise.
+    pub disks: BTreeMap<u32, Fd>,
+    pub inventory: Inventory,
+}
+
+/// Where a frozen process has its state. Root reads the rest through `/proc`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Layout {
+    /// The vCPUs and devices.
+    #[serde(with = "serde_bytes")]
+    pub state: Vec<u8>,
+    pub size: Size,
+    pub memory_address: u64,
+    /// The parts of RAM that are mapped from the template's file.
+    pub mapped: Vec<Range<u64>>,
+    /// The parts of each writable disk that hold anything, in order.
+    pub disks: BTreeMap<u32, Vec<(Range<u64>, Holder)>>,
+}
+
+/// A sealed layer of a disk, which has each block at its own offset.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub fd: RawFd,
+    /// It is the template's file for this disk.
+    pub is_loaded: bool,
 }
 
 /// Seals the top layer of a writable disk.
@@ -101,10 +133,10 @@ pub enum Request {
         initrd: Fd,
         resources: Resources,
     },
-    /// `disk` is the one sealed layer of the saved VM's only writable disk.
+    /// With `kvm`, refuses a state that needs more than this node's processor has.
     Load {
-        saved: Saved,
-        disk: Fd,
+        template: Template,
+        kvm: Option<Fd>,
     },
     /// Forks a frozen state that serves `channel`. A running VM needs a seal for each of its disks.
     Freeze {
@@ -112,8 +144,9 @@ pub enum Request {
         seals: BTreeMap<u32, Seal>,
     },
     Thaw(Resources),
-    /// Writes into two empty files.
-    Save(Saved),
+    /// Writes its [`Layout`] into an empty file.
+    Describe(Fd),
+    Ping,
     /// Changes a running VM.
     Change(Change),
 }
@@ -155,8 +188,8 @@ pub enum Change {
 pub struct Inventory {
     pub size: Size,
     pub boot_memory: u64,
-    /// The id of the layer in each slot of the image device.
-    pub layers: Vec<String>,
+    /// What lies in each slot of the image device.
+    pub layers: Vec<Layer>,
     /// The name of the volume in each slot of the volume device.
     pub volumes: Vec<String>,
     /// The slot of each writable disk, by name.
@@ -164,6 +197,18 @@ pub struct Inventory {
     pub last_disk: u32,
     /// The base of a new disk: an empty file system.
     pub blank_disk: Fd,
+    /// Equal for processes that descend from one load.
+    pub family: u128,
+    /// The id of the snapshot that it was loaded from.
+    pub snapshot: Option<String>,
+}
+
+/// One image layer as an EROFS file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layer {
+    /// Files with equal ids have equal bytes.
+    pub id: String,
+    pub file: Fd,
 }
 
 /// A frozen process on its way from one owner to the next.
@@ -175,4 +220,6 @@ pub struct Parcel {
     pub inventory: Inventory,
     /// How long the source's workload stood still.
     pub pause: std::time::Duration,
+    /// Whether the guest had stopped its containers.
+    pub quiet: bool,
 }

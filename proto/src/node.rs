@@ -1,11 +1,13 @@
-//! What a shim asks of its node's daemon. Each request is answered by a `Reply` of the type that it names.
+//! What a shim or the CRI proxy asks of its node's daemon. Each request is answered by a `Reply` of the type that it names.
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Fd;
-use crate::monitor::{Saved, Size};
+use crate::builtin::SnapshotRef;
+use crate::monitor::{Size, Template};
+use crate::shim::Bequest;
 
 pub const SOCKET: &str = "/run/tiffin/node.sock";
 /// For disk layers that are in no pod's directory. They have no names, so they go with their last user.
@@ -19,13 +21,26 @@ pub enum Request {
     Started { pod: PodRef },
     /// Gives the [`Size`] that a pod needs now. These limits of one container stand in for a pod outside the API.
     Resize { pod: PodRef, millicpus: u64, memory: u64 },
-    /// Gives a `Vec<Layer>` for these directories of the overlayfs snapshotter, in their order.
+    /// Gives the layers for these directories of the overlayfs snapshotter, in their order.
     Layers(Vec<PathBuf>),
     /// Puts a warning event on a pod. Gives `()`.
     Warn { pod: PodRef, reason: String, message: String },
     /// Gives the pod's [`Rights`] at once, and again at each change, until the channel closes. For a pod
     /// whose admission lists its containers. The channel serves nothing else afterwards.
     Watch { pod: PodRef },
+    /// Gives the [`Bequest`] that takes a running pod back to a snapshot, and the pod's [`Terms`] as they are now.
+    Open { pod: PodRef, snapshot: SnapshotRef },
+    /// Records that the pod has been reset to this snapshot. Gives `()`.
+    WasReset { pod: PodRef, snapshot: SnapshotRef, size: Size },
+    /// Writes a snapshot's archive into a stream. Gives `()`.
+    Export { pod: PodRef, snapshot: SnapshotRef, archive: Fd },
+    /// Reads an archive as the contents of a Snapshot that awaits it from this pod. Gives `()`.
+    Import { pod: PodRef, snapshot: SnapshotRef, archive: Fd },
+    /// Writes an archive of a running pod, with these containers or else all that run. Gives `()`.
+    /// Closing the channel cancels it.
+    Checkpoint { pod: PodRef, containers: Option<Vec<String>>, archive: Fd },
+    /// Reads an archive, from which this pod's sandbox starts for as long as the channel stays open. Gives `()`.
+    Expect { pod: PodRef, archive: Fd },
 }
 
 /// What a running pod may reach.
@@ -51,6 +66,12 @@ pub struct Pod {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Admission {
     pub origin: Origin,
+    pub terms: Terms,
+}
+
+/// What a pod's spec and annotations mean for its shim.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Terms {
     /// What the pod has asked for. A clone of a smaller source grows to it.
     pub size: Size,
     /// The pod may reach whatever a runc pod could.
@@ -71,16 +92,11 @@ pub enum Origin {
         name: String,
         uid: Option<String>,
     },
-}
-
-/// A blank guest, booted once and saved.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Template {
-    pub size: Size,
-    pub saved: Saved,
-    pub disk: Fd,
-    /// The base of further disks.
-    pub blank_disk: Fd,
+    Snapshot {
+        /// What errors call it.
+        name: String,
+        bequest: Bequest,
+    },
 }
 
 /// Where a container has a volume of its pod's spec, as a mount or a device.
@@ -102,12 +118,4 @@ pub struct Declared {
     pub command: String,
     /// An init container that is no sidecar: it runs once, to its end.
     pub runs_once: bool,
-}
-
-/// One image layer as an EROFS file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Layer {
-    /// Equal for equal files on this node.
-    pub id: String,
-    pub file: Fd,
 }

@@ -1,25 +1,28 @@
-//! One container in the guest: made anew, or inherited from the source of a fork.
+//! One container in the guest: made anew, or inherited from a frozen state.
 
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::mem;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use containerd_shim::api::CreateTaskRequest;
+use containerd_shim::protos::api::Mount;
 use containerd_shim::protos::cgroups_v2::metrics::Metrics;
 use containerd_shim::protos::events::task::TaskOOM;
 use oci_spec::runtime::{LinuxResources, Spec};
+use tiffin_proto::builtin::WAIT;
 use tiffin_proto::guest::{self, PidNamespace};
-use tiffin_proto::node::Layer;
+use tiffin_proto::monitor::Layer;
 use tiffin_proto::shim::Record;
-use tiffin_vm::Vm;
+use tiffin_vm::{Vm, agent};
 
 use crate::late::{self, Caller, Late};
 use crate::mirror::{self, Watched};
-use crate::pod::{Pod, briefly, in_time};
+use crate::pod::{BRIEF_DEADLINE, Pod, briefly, in_time, within};
 use crate::process::{Process, lock};
 use crate::roster::Plan;
 use crate::volumes::{TerminationLog, Volumes};
@@ -31,9 +34,13 @@ const NAMED_VARIABLES: usize = 20;
 pub struct Container {
     pub name: String,
     task_id: String,
+    bundle: PathBuf,
+    rootfs: Vec<Mount>,
     plan: Plan,
-    /// What an inherited container had used before the fork.
-    inherited_use: Metrics,
+    /// What an inherited container had used before it was frozen.
+    inherited_use: Mutex<Metrics>,
+    /// Its limits, once they are no longer those in its bundle.
+    resized: Mutex<Option<LinuxResources>>,
     /// Until the start.
     duties: Mutex<Duties>,
     /// Its layers had not come by the time that containerd needed an answer.
@@ -44,7 +51,6 @@ pub struct Container {
 
 /// All that a new container is made from, but for its layers.
 pub struct Draft {
-    request: CreateTaskRequest,
     spec: Spec,
     record: Record,
 }
@@ -61,17 +67,24 @@ impl Container {
         let mut spec = spec::load(Path::new(&request.bundle))?;
         let record = describe(pod, &spec)?;
         let name = record.observed.name.clone();
-        let plan = pod.roster().plan(&record)?;
-        let (duties, late) = Default::default();
+        let waits = spec.process().as_ref().and_then(|it| it.args().as_ref()).is_some_and(|args| *args == [WAIT]);
+        let plan = if waits { Plan::Wait } else { pod.roster().plan(&record)? };
+        let (inherited_use, resized, duties, late) = Default::default();
         let mut made = Self {
             name,
             task_id: request.id.clone(),
+            bundle: request.bundle.clone().into(),
+            rootfs: request.rootfs.clone(),
             plan,
-            inherited_use: Metrics::new(),
+            inherited_use,
+            resized,
             duties,
             is_late: false,
             late,
         };
+        if plan == Plan::Wait {
+            return Ok(made);
+        }
         if plan == Plan::Succeed {
             // It may be the only one to mount an emptyDir, which this pod is to be charged for.
             let _no_freeze = pod.gate.read().await;
@@ -85,17 +98,13 @@ impl Container {
         spec::check(&spec)?;
         pod.lower_oom_score(spec.process().as_ref().and_then(|process| process.oom_score_adj()).unwrap_or(0))?;
         resize::follow_restart(pod, &made.name, &spec).await?;
-        let name = made.name.clone();
         if plan == Plan::Adopt {
             let _no_freeze = pod.gate.read().await;
-            let (container, agent) = (made.define(pod, request, spec).await?, pod.vm.agent());
-            let adopt =
-                async { tokio::try_join!(biased; agent.adopt(container), agent.read_cgroup(&name, &["cpu.stat"])) };
-            made.inherited_use = metrics::parse(&in_time(adopt).await?.1);
+            made.adopt(pod, spec).await?;
             warn_of_env_changes(pod, &record);
         } else {
             let mut layers = late::layers(pod, &record.observed.image, rootfs::layer_directories(&request.rootfs)?);
-            let draft = Draft { request: request.clone(), spec, record };
+            let draft = Draft { spec, record };
             match caller.wait_for(&mut layers).await? {
                 Some(layers) => {
                     let _no_freeze = pod.gate.read().await;
@@ -108,40 +117,66 @@ impl Container {
     }
 
     /// Creates the container in the guest. No freeze may be under way.
-    pub async fn make(&self, pod: &Pod, Draft { request, spec, record }: Draft, layers: Vec<Layer>) -> Result<()> {
+    pub async fn make(&self, pod: &Pod, Draft { spec, record }: Draft, layers: Vec<Layer>) -> Result<()> {
+        ensure!(!pod.roster().is_inherited(&self.name), "the pod was reset meanwhile");
+        let vm = pod.vm();
         let create = async {
-            let container = self.define(pod, &request, spec).await?;
-            in_time(pod.vm.agent().create(container, pod.vm.attach(layers).await?)).await
+            let container = self.define(pod, spec).await?;
+            in_time(vm.agent().create(container, vm.attach(layers).await?)).await
         };
         if let Err(error) = create.await {
             // A slow guest may still carry it out, and the name has to be free for the next attempt.
-            let _ = remove(&pod.vm, &self.name).await;
+            let _ = remove(&vm, &self.name, BRIEF_DEADLINE).await;
             return Err(error);
         }
         pod.roster().created(record);
         Ok(())
     }
 
+    async fn adopt(&self, pod: &Pod, spec: Spec) -> Result<()> {
+        let (container, vm) = (self.define(pod, spec).await?, pod.vm());
+        let (adopted, used) = (vm.agent().adopt(container), vm.agent().read_cgroup(&self.name, &["cpu.stat"]));
+        let ((), used) = in_time(async { tokio::try_join!(biased; adopted, used) }).await?;
+        *lock(&self.inherited_use) = metrics::parse(&used);
+        Ok(())
+    }
+
+    /// After a reset, goes on as the container of this name in the new VM.
+    pub async fn revive(&self, pod: &Arc<Pod>, process: &Arc<Process>) -> Result<()> {
+        self.adopt(pod, spec::load(&self.bundle)?).await?;
+        let (vm, resized) = (pod.vm(), lock(&self.resized).clone());
+        if let Some(resources) = resized {
+            in_time(vm.agent().set_resources(&self.name, resources)).await?;
+        }
+        self.supervise(pod, process, in_time(vm.agent().start(&self.name, process.has_stdin())).await?);
+        Ok(())
+    }
+
     /// Gives the VM the container's disk, volumes and devices, and says where the guest finds them.
-    async fn define(&self, pod: &Pod, request: &CreateTaskRequest, mut spec: Spec) -> Result<guest::Container> {
+    async fn define(&self, pod: &Pod, mut spec: Spec) -> Result<guest::Container> {
         let name = self.name.clone();
-        let disk = pod.vm.disk(&disk_name(&name), rootfs::writable_directory(&request.rootfs)?).await?;
+        let disk = pod.vm().disk(&disk_name(&name), rootfs::writable_directory(&self.rootfs)?).await?;
         let Volumes { mounts, devices, watched, termination_log } =
-            Volumes::attach(pod, &name, &request.id, &spec::take_binds(&mut spec)).await?;
+            Volumes::attach(pod, &name, &self.task_id, &spec::take_binds(&mut spec)).await?;
         devices::attach(pod, &name, &mut spec, devices).await?;
         *lock(&self.duties) = Duties { watched, termination_log };
         Ok(guest::Container { name, pid_namespace: pid_namespace(pod, &spec)?, spec, mounts, disk })
     }
 
     pub async fn start(&self, pod: &Arc<Pod>, process: &Arc<Process>) -> Result<()> {
-        if self.plan == Plan::Succeed {
-            process.start(async { Ok(()) }).await?;
+        if self.is_in_guest() {
+            return self.start_after(pod, process, async { Ok(()) }).await;
+        }
+        process.start(async { Ok(()) }).await?;
+        if self.plan == Plan::Wait {
+            let process = process.clone();
+            tokio::spawn(async move { process.stand_for(std::future::pending()).await });
+        } else {
             pod.roster().started(&self.name);
             pod.roster().exited(&self.name, true);
             process.exit(0);
-            return Ok(());
         }
-        self.start_after(pod, process, async { Ok(()) }).await
+        Ok(())
     }
 
     /// `first` is part of the start, so a signal waits for both.
@@ -154,12 +189,17 @@ impl Container {
         let _no_freeze = pod.gate.read().await;
         let launch = async {
             first.await?;
-            in_time(pod.vm.agent().start(&self.name, process.has_stdin())).await
+            in_time(pod.vm().agent().start(&self.name, process.has_stdin())).await
         };
         let guest = process.start(launch).await?;
         pod.roster().started(&self.name);
+        self.supervise(pod, process, guest);
+        Ok(())
+    }
 
-        let copy = process.attach(guest);
+    /// Serves the container until it exits, or the pod leaves the present VM.
+    fn supervise(&self, pod: &Arc<Pod>, process: &Arc<Process>, guest: agent::Process) {
+        let (copy, vm) = (process.attach(guest), pod.vm());
         let Duties { watched, termination_log } = mem::take(&mut *lock(&self.duties));
         let (pod, process, name, container_id) =
             (pod.clone(), process.clone(), self.name.clone(), self.task_id.clone());
@@ -167,14 +207,15 @@ impl Container {
             let exit = tokio::select! {
                 exit = copy => exit,
                 () = process.hung() => Err(anyhow::anyhow!("the guest did not kill container {name:?}")),
-                never = mirror::follow(watched, pod.vm.agent(), &name) => match never {},
+                never = mirror::follow(watched, vm.agent(), &name) => match never {},
             };
             let exit = match exit {
+                _ if pod.has_left(&vm) => return,
                 Ok(exit) => exit,
                 Err(error) => return pod.abandon(error).await,
             };
             pod.roster().exited(&name, exit.code == 0);
-            if let Err(error) = flush(&pod, &name, termination_log).await {
+            if let Err(error) = flush(&pod, &vm, &name, termination_log).await {
                 log::warn!("lost the termination message of container {name:?}: {error:#}");
             }
             if exit.oom_killed {
@@ -184,14 +225,13 @@ impl Container {
             }
             process.exit(exit.code.into());
         });
-        Ok(())
     }
 
     pub async fn kill(&self, pod: &Arc<Pod>, process: &Process, signal: u32, all: bool) -> Result<()> {
         if process.signal(signal).await? {
             pod.roster().signalled(&self.name);
             if all {
-                let (agent, name) = (pod.vm.agent().clone(), self.name.clone());
+                let (agent, name) = (pod.vm().agent().clone(), self.name.clone());
                 tokio::spawn(async move { briefly(agent.kill(&name, signal as i32, true)).await });
             }
         }
@@ -205,31 +245,38 @@ impl Container {
             return;
         }
         pod.roster().exited(&self.name, false);
-        if self.plan != Plan::Succeed
+        if self.is_in_guest()
             && !pod.is_stopping()
-            && let Err(error) = remove(&pod.vm, &self.name).await
+            && let Err(error) = remove(&pod.vm(), &self.name, BRIEF_DEADLINE).await
         {
             log::warn!("cannot delete container {:?} in the guest: {error:#}", self.name);
         }
     }
 
     pub async fn metrics(&self, pod: &Pod) -> Result<Metrics> {
-        let files = match self.plan {
-            Plan::Succeed => Default::default(),
-            _ => briefly(pod.vm.agent().read_cgroup(&self.name, metrics::FILES)).await?,
+        let files = match self.is_in_guest() {
+            true => briefly(pod.vm().agent().read_cgroup(&self.name, metrics::FILES)).await?,
+            false => Default::default(),
         };
-        Ok(metrics::since(&self.inherited_use, metrics::parse(&files)))
+        Ok(metrics::since(&lock(&self.inherited_use), metrics::parse(&files)))
     }
 
     pub async fn resize(&self, pod: &Pod, resources: LinuxResources) -> Result<()> {
         resize::follow(pod, &resources).await?;
-        in_time(pod.vm.agent().set_resources(&self.name, resources)).await
+        let _no_reset = pod.gate.read().await;
+        in_time(pod.vm().agent().set_resources(&self.name, resources.clone())).await?;
+        *lock(&self.resized) = Some(resources);
+        Ok(())
+    }
+
+    fn is_in_guest(&self) -> bool {
+        matches!(self.plan, Plan::Create | Plan::Adopt)
     }
 }
 
 /// The disk goes even if the guest does not answer, or it could write on where nothing measures it.
-pub async fn remove(vm: &Vm, name: &str) -> Result<()> {
-    let deleted = briefly(vm.agent().delete(name)).await;
+pub async fn remove(vm: &Vm, name: &str, deadline: Duration) -> Result<()> {
+    let deleted = within(deadline, vm.agent().delete(name)).await;
     vm.remove_disk(&disk_name(name)).await.and(deleted)
 }
 
@@ -267,9 +314,9 @@ fn warn_of_env_changes(pod: &Pod, record: &Record) {
 }
 
 /// The kubelet reads the termination log on the host, as soon as it learns of the exit.
-async fn flush(pod: &Pod, container: &str, log: Option<TerminationLog>) -> Result<()> {
+async fn flush(pod: &Pod, vm: &Vm, container: &str, log: Option<TerminationLog>) -> Result<()> {
     let Some(TerminationLog { host, guest }) = log else { return Ok(()) };
-    let message = briefly(pod.vm.agent().read_mirror(container, &guest)).await?;
+    let message = briefly(vm.agent().read_mirror(container, &guest)).await?;
     write_message(&host, &message)?;
     pod.roster().left_message(container, message);
     Ok(())

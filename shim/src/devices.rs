@@ -45,8 +45,8 @@ pub async fn attach(pod: &Pod, container: &str, spec: &mut Spec, mounted: Vec<(L
     for (mut device, writable) in own.into_iter().map(|device| (device.clone(), may_write(&device))).chain(mounted) {
         let path = device.path().clone();
         if device.typ() == LinuxDeviceType::B {
-            let name = pod.shares.note(container, &path, writable);
-            let attach = async { pod.vm.attach_volume(&name, open(&device, writable)?).await };
+            let name = pod.shares().note(container, &path, writable);
+            let attach = async { pod.vm().attach_volume(&name, open(&device, writable)?).await };
             let (major, minor) = attach.await.with_context(|| format!("cannot attach the block device {path:?}"))?;
             for (rule, _) in rules.iter_mut().zip(&on_node).filter(|(_, rule)| is_for(rule, &device)) {
                 rule.set_major(Some(major.into())).set_minor(Some(minor.into()));

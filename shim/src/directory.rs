@@ -10,24 +10,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
+use tiffin_proto::shim::{SOCKET, link};
 
-const SOCKET: &str = "socket";
 const CONSOLE: &str = "console";
 
 pub struct Directory {
     root: PathBuf,
     own: PathBuf,
     link: PathBuf,
-}
-
-/// Where the shim of the pod with this name listens.
-pub fn socket_of(root: &Path, namespace: &str, name: &str) -> PathBuf {
-    link(root, namespace, name).join(SOCKET)
-}
-
-fn link(root: &Path, namespace: &str, name: &str) -> PathBuf {
-    root.join(hex::encode(&Sha256::digest(format!("{namespace}/{name}"))[..16]))
 }
 
 impl Directory {
@@ -86,7 +76,7 @@ mod tests {
             directory
         });
         old.remove().unwrap();
-        assert_eq!(fs::read_to_string(socket_of(root.path(), "team", "web")).unwrap(), "new");
+        assert_eq!(fs::read_to_string(link(root.path(), "team", "web").join(SOCKET)).unwrap(), "new");
         new.remove().unwrap();
         new.remove().unwrap();
         assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);

@@ -1,40 +1,33 @@
-//! Both ends of a fork: a clone's shim asks, and the source's freezes its VM.
+//! The source's end of a fork or a snapshot: it freezes its VM for whoever asks.
 
-use std::io::ErrorKind;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tiffin_proto::Fd;
 use tiffin_proto::channel::{Channel, Listener, Reply};
-use tiffin_proto::shim::{DIRECTORY, Forked, Inheritance, Request};
-use tiffin_vm::Frozen;
+use tiffin_proto::shim::{Bequest, Choice, DEADLINE, Inheritance, Request};
+use tiffin_vm::{Frozen, Insistence};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::directory::socket_of;
+use crate::inheritance;
 use crate::pod::Pod;
 
-/// Within the two minutes that the kubelet gives a sandbox.
-const DEADLINE: Duration = Duration::from_secs(100);
-/// The most clones that wait for one freeze.
+/// The most that wait for one freeze.
 const QUEUE: usize = 256;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
-pub async fn request(namespace: &str, source: &str, request: Request) -> Result<(Frozen, Inheritance, Option<Fd>)> {
-    let ask = async {
-        let mut channel = match Channel::connect(&socket_of(Path::new(DIRECTORY), namespace, source)) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
-                bail!("it is not running under tiffin on this node")
-            }
-            connected => connected?,
-        };
-        let Forked { parcel, inheritance, files } =
-            timeout(DEADLINE, channel.call(&request)).await.context("its shim does not answer")??;
-        anyhow::Ok((Frozen::from_parcel(parcel)?, inheritance, files))
-    };
-    ask.await.with_context(|| format!("cannot fork pod {source:?}"))
+struct Heir {
+    channel: Channel,
+    request: Request,
+    inheritance: Inheritance,
+}
+
+struct Instant {
+    frozen: Frozen,
+    /// The state of the file server.
+    files: Option<Fd>,
 }
 
 /// Never ends. Requests that arrive during one freeze share the next.
@@ -54,17 +47,17 @@ pub async fn serve(pod: &Arc<Pod>, listener: Listener) {
     let answer = async {
         while let Some(first) = waiting.recv().await {
             let quiet = pod.gate.write().await;
-            let mut clones = Vec::new();
+            let mut heirs = Vec::new();
             for (channel, request) in [first].into_iter().chain(std::iter::from_fn(|| waiting.try_recv().ok())) {
-                match consent(pod, request) {
-                    Ok(inheritance) => clones.push((channel, inheritance)),
+                match consent(pod, &request) {
+                    Ok(inheritance) => heirs.push(Heir { channel, request, inheritance }),
                     Err(error) => reply(&channel, Err(&error)).await,
                 }
             }
-            if !clones.is_empty() {
-                let frozen = freeze(pod, clones.len()).await;
+            if !heirs.is_empty() {
+                let instant = freeze(pod, &heirs).await;
                 drop(quiet);
-                hand_out(frozen, clones).await;
+                hand_out(instant, heirs).await;
             }
         }
     };
@@ -80,55 +73,69 @@ async fn enqueue(channel: Channel, queue: mpsc::Sender<(Channel, Request)>) {
 }
 
 /// Every refusal comes before the freeze, so that it costs the source nothing.
-fn consent(pod: &Pod, Request::Fork { uid, containers, share_volumes }: Request) -> Result<Inheritance> {
-    match uid {
+fn consent(pod: &Pod, request: &Request) -> Result<Inheritance> {
+    match request {
         // The daemon has looked this pod up, and has seen its annotations as they are now.
-        Some(uid) => {
-            ensure!(uid == pod.sandbox.pod.uid, "another pod of that name still runs in its place")
+        Request::Fork { uid: Some(uid), .. } | Request::Snapshot { uid, .. } => {
+            ensure!(*uid == pod.sandbox.pod.uid, "another pod of that name still runs in its place")
         }
-        None => ensure!(pod.forkable, "it is annotated tiffin.dev/forkable: \"false\""),
+        Request::Fork { uid: None, .. } => ensure!(pod.forkable, "it is annotated tiffin.dev/forkable: \"false\""),
     }
     ensure!(!pod.is_stopping(), "it is stopping");
-    pod.shares.check_fork(&share_volumes)?;
-    pod.roster().bequeath(containers.as_deref())
+    let bequeath =
+        |choice| anyhow::Ok(Inheritance { volumes: pod.shares().volumes(), ..pod.roster().bequeath(choice)? });
+    match request {
+        Request::Snapshot { containers, .. } => bequeath(containers),
+        Request::Fork { containers, share_volumes, .. } => {
+            let inheritance = bequeath(&Choice::Declared)?;
+            inheritance::check(&inheritance, containers.as_deref(), share_volumes).map(|()| inheritance)
+        }
+    }
 }
 
-/// With the state of the file server.
-async fn freeze(pod: &Arc<Pod>, clones: usize) -> Result<(Frozen, Option<Fd>)> {
+async fn freeze(pod: &Pod, heirs: &[Heir]) -> Result<Instant> {
     if let Some(limit) = &pod.memory_limit {
         limit.allow_for_freeze().await?;
     }
-    let owner = pod.clone();
-    let frozen = pod.vm.freeze_with(async move { owner.shares.save().await });
+    let insists = |heir: &Heir| matches!(heir.request, Request::Snapshot { containers: Choice::Running, .. });
+    let insistence = if heirs.iter().any(insists) { Insistence::Forensic } else { Insistence::Polite };
+    let (vm, shares) = (pod.vm(), pod.shares());
+    let frozen = vm.freeze_with(insistence, async move { shares.save().await });
     let (frozen, files) = frozen.await.context("its VM did not freeze")?;
-    let source = &pod.sandbox.pod;
+    let (source, clones) = (&pod.sandbox.pod, heirs.len());
     log::info!("pod {}/{} paused for {:.1?} to give {clones} clone(s)", source.namespace, source.name, frozen.pause());
-    Ok((frozen, files))
+    Ok(Instant { frozen, files })
 }
 
-/// The last clone takes the frozen state itself.
-async fn hand_out(mut frozen: Result<(Frozen, Option<Fd>)>, mut clones: Vec<(Channel, Inheritance)>) {
-    let last = clones.pop();
-    for (channel, inheritance) in clones {
-        match &mut frozen {
-            Ok((frozen, files)) => {
-                give(&channel, frozen.copy().await.map(|copy| (copy, files.clone())), inheritance).await
+/// The last takes the frozen state itself.
+async fn hand_out(mut instant: Result<Instant>, mut heirs: Vec<Heir>) {
+    let last = heirs.pop();
+    for heir in heirs {
+        match &mut instant {
+            Ok(Instant { frozen, files }) => {
+                heir.give(frozen.copy().await.map(|frozen| Instant { frozen, files: files.clone() })).await
             }
-            Err(error) => reply(&channel, Err(error)).await,
+            Err(error) => reply(&heir.channel, Err(error)).await,
         }
     }
-    if let Some((channel, inheritance)) = last {
-        give(&channel, frozen, inheritance).await;
+    if let Some(heir) = last {
+        heir.give(instant).await;
     }
 }
 
-async fn give(channel: &Channel, frozen: Result<(Frozen, Option<Fd>)>, inheritance: Inheritance) {
-    let forked = frozen.map(|(frozen, files)| Forked { parcel: frozen.into_parcel(), inheritance, files });
-    reply(channel, forked.as_ref()).await;
+impl Heir {
+    async fn give(self, instant: Result<Instant>) {
+        let Self { channel, request, inheritance } = self;
+        let bequest = instant.map(|it| Bequest { machine: it.frozen.into_machine(), inheritance, files: it.files });
+        reply(&channel, bequest.as_ref()).await;
+        if let Request::Snapshot { .. } = request {
+            tokio::spawn(async move { channel.receive::<()>().await });
+        }
+    }
 }
 
-/// If the clone has gone, dropping the answer ends its frozen state.
-async fn reply(channel: &Channel, answer: Result<&Forked, &anyhow::Error>) {
+/// If the asker has gone, dropping the answer ends its frozen state.
+async fn reply(channel: &Channel, answer: Result<&Bequest, &anyhow::Error>) {
     if let Err(error) = channel.send(&answer.map_err(|error| format!("{error:#}"))).await {
         log::warn!("cannot answer a fork request: {error}");
         let _ = channel.send(&Reply::<()>::Err(format!("its shim cannot send the answer: {error}"))).await;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tiffin_proto::node::Layer;
+use tiffin_proto::monitor::Layer;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout};
 

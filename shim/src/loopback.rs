@@ -15,7 +15,7 @@ use tokio::net::tcp::WriteHalf;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use crate::pod::in_time;
+use crate::pod::{Pod, in_time};
 use crate::stdio::copy_input;
 
 /// Each can hold a window of the guest's output. Further ones wait for their turn.
@@ -24,13 +24,13 @@ const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 /// Only a probe tells a client that has gone from one that has stopped sending.
 const PROBE_AFTER_SECONDS: u32 = 15;
 
-pub async fn relay(agent: Agent, loopback: Loopback) -> Infallible {
+pub async fn relay(pod: &Pod, loopback: Loopback) -> Infallible {
     let turns = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let turn = turns.clone().acquire_owned().await;
         match loopback.accept().await {
             Ok((mut client, port)) => {
-                let agent = agent.clone();
+                let agent = pod.vm().agent().clone();
                 tokio::spawn(async move {
                     if let Err(error) = carry(&agent, &mut client, port).await {
                         log::info!("a connection to port {port} has ended: {error:#}");

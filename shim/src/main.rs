@@ -1,12 +1,14 @@
 //! The containerd shim. One process serves all tasks of a pod and owns its VM.
 //!
 //! ```text
-//! containerd ── service ── pod ─┬─ task ── process ── stdio
+//! containerd ── service ── pod ─┬─ task ── process ── stdio, builtin ── reset
+//!                               ├─ machine
 //!                               ├─ container ── spec, rootfs, late, devices, volumes ── mirror, shares
 //!                               ├─ resize, memory_limit, clock, loopback
-//! another shim ── fork ─────────┴─ roster
+//! a clone, the daemon ── fork ──┴─ roster, inheritance
 //! ```
 
+mod builtin;
 mod cgroup;
 mod clock;
 mod container;
@@ -15,14 +17,17 @@ mod directory;
 mod error;
 mod events;
 mod fork;
+mod inheritance;
 mod late;
 mod loopback;
+mod machine;
 mod memory_limit;
 mod metrics;
 mod mirror;
 mod node;
 mod pod;
 mod process;
+mod reset;
 mod resize;
 mod rootfs;
 mod roster;

@@ -1,4 +1,4 @@
-//! Calls to the node's daemon. Only starting or resizing a pod or a container needs it.
+//! Calls to the node's daemon. Only starting or resizing a pod or a container needs it, and snapshots.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use tiffin_proto::channel::{Channel, Reply};
-use tiffin_proto::monitor::Size;
-use tiffin_proto::node::{Admission, Layer, Pod, PodRef, Request, Rights, SOCKET};
+use tiffin_proto::monitor::{Layer, Size};
+use tiffin_proto::node::{Admission, Pod, PodRef, Request, Rights, SOCKET};
 use tokio::time::{Instant, sleep, timeout};
 
 /// How long the daemon may take to come back from a restart.
@@ -74,13 +74,20 @@ pub fn warn(pod: PodRef, reason: &str, message: String) {
     tokio::spawn(async { call::<()>(request).await.inspect_err(|error| log::warn!("lost an event: {error:#}")) });
 }
 
+/// For a request that must not be repeated, since it uses up a stream. Dropping the call cancels it.
+pub async fn call_once(request: Request) -> Result<()> {
+    let channel = ask(&request).await.context(format!("tiffin-node is not running on this node ({SOCKET})"))?;
+    drop(request);
+    channel.receive::<Reply<()>>().await.context("tiffin-node has stopped")?.map_err(anyhow::Error::msg)
+}
+
 async fn ask(request: &Request) -> io::Result<Channel> {
     let channel = Channel::connect(Path::new(SOCKET))?;
     channel.send(request).await?;
     Ok(channel)
 }
 
-async fn call<T: DeserializeOwned>(request: Request) -> Result<T> {
+pub async fn call<T: DeserializeOwned>(request: Request) -> Result<T> {
     timeout(DEADLINE, call_patiently(request)).await.context("tiffin-node does not answer")?
 }
 

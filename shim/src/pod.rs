@@ -1,26 +1,26 @@
-//! A pod's VM, from its thaw to its end.
+//! A pod, from the thaw of its VM to its end.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
-use futures::future::{OptionFuture, join_all, try_join_all};
+use futures::future::{OptionFuture, join_all};
 use oci_spec::runtime::Spec;
 use tiffin_egress::{Link, Policy};
 use tiffin_proto::Fd;
 use tiffin_proto::channel::Listener;
-use tiffin_proto::guest::Identity;
-use tiffin_proto::node::{Admission, Origin};
-use tiffin_proto::shim::{Inheritance, Request};
-use tiffin_vm::{Cgroup, Frozen, Home, Install, Vm, console_tail};
-use tokio::sync::RwLock;
+use tiffin_proto::node::{Admission, Origin, Terms};
+use tiffin_proto::shim::{self, Bequest, Inheritance, Request};
+use tiffin_vm::{Cgroup, Frozen, Vm, console_tail};
+use tokio::sync::{RwLock, watch};
 use tokio::time::timeout;
 
 use crate::events::Events;
+use crate::machine::{Machine, Site};
 use crate::memory_limit::MemoryLimit;
 use crate::node::RightsWatch;
 use crate::process::{KILLED, LOST, lock};
@@ -28,23 +28,23 @@ use crate::roster::Roster;
 use crate::sandbox::{self, Sandbox};
 use crate::shares::Shares;
 use crate::task::Task;
-use crate::{cgroup, clock, container, fork, loopback, node, resize};
+use crate::{cgroup, clock, fork, inheritance, loopback, node, resize};
 
 /// For work in the guest that a caller needs.
-const DEADLINE: Duration = Duration::from_secs(60);
+pub const DEADLINE: Duration = Duration::from_secs(60);
 /// For work in the guest that a caller can do without.
-const BRIEF_DEADLINE: Duration = Duration::from_secs(5);
+pub const BRIEF_DEADLINE: Duration = Duration::from_secs(5);
 
 pub struct Pod {
     pub sandbox: Arc<Sandbox>,
-    pub vm: Vm,
-    pub shares: Shares,
+    pub site: Site,
+    machine: watch::Sender<Machine>,
     pub events: Events,
     pub forkable: bool,
     pub memory_limit: Option<MemoryLimit>,
     /// The CPU and memory limits that each container last started with.
     pub started_limits: Mutex<HashMap<String, (u64, u64)>>,
-    /// Shared by whatever changes the guest's containers, and held alone by a freeze.
+    /// Shared by whatever changes the guest's containers, and held alone by a freeze or a reset.
     pub gate: RwLock<()>,
     stopping: AtomicBool,
     oom_score: AtomicI32,
@@ -61,31 +61,26 @@ impl Pod {
         let annotations = spec.annotations().clone().into_iter().flatten().collect();
         let prepare = async {
             let admission = node::admit(tiffin_proto::node::Pod { pod: sandbox.pod.clone(), annotations }).await?;
-            Ok((obtain(&sandbox, &admission, &cgroup).await?, admission))
+            Start::obtain(&sandbox, admission, &cgroup).await
         };
-        let (((frozen, inheritance, files), admission), link) = tokio::try_join!(biased; prepare, Link::open(netns))?;
-        let Admission { size, unrestricted, forkable, volumes, containers: declared, .. } = admission;
+        let (start, link) = tokio::try_join!(biased; prepare, Link::open(netns))?;
+        let Start { frozen, inheritance, files, terms } = start;
+        let Terms { size, unrestricted, forkable, volumes, containers: declared, .. } = terms;
 
         let memory_limit = MemoryLimit::fit(&sandbox.leaf, &sandbox.pod.uid, frozen.size().memory)?;
-        let identity =
-            Identity { hostname: spec.hostname().clone().unwrap_or_default(), network: Some(link.network()) };
-        let home = Home { identity, tap: Some(link.tap()), console: console.try_clone()?, cgroup: Some(cgroup) };
+        let site = Site::new(spec, &link, console, cgroup, volumes);
         let (inherited, strays) = inheritance.map(|inheritance| (inheritance.containers, inheritance.strays)).unzip();
-        let thaw = async {
-            let vm = frozen.thaw(home).await.context("the VM did not start")?;
-            in_time(settle(&vm, &sandbox, spec, &strays.unwrap_or_default())).await?;
-            Ok(vm)
-        };
-        let (vm, ()) = tokio::try_join!(biased; thaw, link.connect(policy(unrestricted)))?;
-        let shares = Shares::new(vm.file_requests(), &sandbox.leaf, volumes, files).await?;
+        let strays = strays.unwrap_or_default();
+        let wake = site.wake(&sandbox, frozen, &strays, files);
+        let (machine, ()) = tokio::try_join!(biased; wake, link.connect(policy(unrestricted)))?;
 
         let listener = Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
         sandbox.directory.claim_name().context("cannot listen for forks")?;
         let rights = declared.is_some().then(|| RightsWatch::new(sandbox.pod.clone()));
         let pod = Arc::new(Self {
             sandbox,
-            vm,
-            shares,
+            site,
+            machine: watch::Sender::new(machine),
             events,
             forkable,
             memory_limit,
@@ -98,8 +93,26 @@ impl Pod {
         });
         resize::grow(&pod, size).await?;
         node::started(pod.sandbox.pod.clone()).await?;
-        tokio::spawn(pod.clone().run(listener, link, rights, console));
+        tokio::spawn(pod.clone().run(listener, link, rights));
         Ok(pod)
+    }
+
+    pub fn vm(&self) -> Arc<Vm> {
+        self.machine.borrow().vm.clone()
+    }
+
+    pub fn shares(&self) -> Arc<Shares> {
+        self.machine.borrow().shares.clone()
+    }
+
+    /// Whether a reset has taken this VM's place. Then nothing that it says or does counts.
+    pub fn has_left(&self, vm: &Arc<Vm>) -> bool {
+        !Arc::ptr_eq(vm, &self.machine.borrow().vm)
+    }
+
+    /// Gives the VM that the pod has left.
+    pub fn replace(&self, machine: Machine) -> Arc<Vm> {
+        self.machine.send_replace(machine).vm
     }
 
     pub fn roster(&self) -> MutexGuard<'_, Roster> {
@@ -116,17 +129,19 @@ impl Pod {
 
     /// A node that runs out of memory is to rank the VM as the best protected of its containers, and not as a shim.
     pub fn lower_oom_score(&self, score: i32) -> Result<()> {
-        if self.oom_score.fetch_min(score, Ordering::Relaxed) > score && !self.is_stopping() {
-            let file = format!("/proc/{}/oom_score_adj", self.vm.pid());
-            fs::write(file, score.to_string()).context("cannot set the VM's OOM score")?;
-        }
-        Ok(())
+        let is_lower = self.oom_score.fetch_min(score, Ordering::Relaxed) > score;
+        if is_lower && !self.is_stopping() { self.apply_oom_score(&self.vm()) } else { Ok(()) }
+    }
+
+    pub fn apply_oom_score(&self, vm: &Vm) -> Result<()> {
+        let score = self.oom_score.load(Ordering::Relaxed).to_string();
+        fs::write(format!("/proc/{}/oom_score_adj", vm.pid()), score).context("cannot set the VM's OOM score")
     }
 
     /// Ends the VM on containerd's order.
     pub async fn stop(&self) {
         self.stopping.store(true, Ordering::Relaxed);
-        self.vm.kill().await;
+        self.vm().kill().await;
     }
 
     /// Ends a VM that is out of control.
@@ -134,17 +149,15 @@ impl Pod {
         if !self.is_stopping() {
             log::warn!("ending the VM: {reason:#}");
         }
-        self.vm.kill().await;
+        self.vm().kill().await;
     }
 
     /// Serves forks and follows the pod's rights for as long as the VM lives, and then ends every task, the sandbox last.
-    async fn run(self: Arc<Self>, listener: Listener, link: Link, rights: Option<RightsWatch>, console: File) {
-        let forwarded_ports = loopback::relay(self.vm.agent().clone(), link.loopback());
+    async fn run(self: Arc<Self>, listener: Listener, link: Link, rights: Option<RightsWatch>) {
+        let forwarded_ports = loopback::relay(&self, link.loopback());
         tokio::select! {
             biased;
-            () = self.vm.exited() => {}
-            () = self.shares.server_exited() => self.abandon(anyhow!("its file server has ended")).await,
-            never = clock::keep(self.vm.agent()) => match never {},
+            () = self.tend_machines() => {}
             never = forwarded_ports => match never {},
             () = fork::serve(&self, listener) => {}
             Some(never) = OptionFuture::from(self.memory_limit.as_ref().map(MemoryLimit::keep)) => match never {},
@@ -152,7 +165,7 @@ impl Pod {
         }
         let ordered = self.stopping.swap(true, Ordering::Relaxed);
         if !ordered {
-            let message = format!("the pod's VM died; its console ends with {}", console_tail(&console));
+            let message = format!("the pod's VM died; its console ends with {}", console_tail(&self.site.console));
             node::warn(self.sandbox.pod.clone(), "VMDied", message);
         }
         let (sandbox, containers): (Vec<_>, Vec<_>) =
@@ -163,6 +176,21 @@ impl Pod {
         let _ = timeout(BRIEF_DEADLINE, join_all(processes.iter().map(|process| process.detached()))).await;
         for process in processes.iter().chain(sandbox.iter().map(|task| &task.first)) {
             process.exit(if ordered { KILLED } else { LOST });
+        }
+    }
+
+    /// Ends when a VM does that the pod has not left.
+    async fn tend_machines(&self) {
+        let mut machines = self.machine.subscribe();
+        loop {
+            let Machine { vm, shares } = machines.borrow_and_update().clone();
+            tokio::select! {
+                biased;
+                _ = machines.changed() => {}
+                () = vm.exited() => return,
+                () = shares.server_exited() => return self.abandon(anyhow!("its file server has ended")).await,
+                never = clock::keep(vm.agent()) => match never {},
+            }
         }
     }
 }
@@ -185,32 +213,38 @@ async fn enforce(link: Link, watch: Option<RightsWatch>) -> Result<Infallible> {
     }
 }
 
-/// A clone also gets its source's containers, and the state of its file server.
-async fn obtain(
-    sandbox: &Sandbox,
-    admission: &Admission,
-    cgroup: &Cgroup,
-) -> Result<(Frozen, Option<Inheritance>, Option<Fd>)> {
-    match &admission.origin {
-        Origin::Template(template) => {
-            Ok((Frozen::load(&Install::beside_current_exe()?, template.clone(), Some(cgroup)).await?, None, None))
-        }
-        Origin::Fork { name, uid } => {
-            let (containers, share_volumes) = (admission.containers.clone(), admission.share_volumes.clone());
-            let request = Request::Fork { uid: uid.clone(), containers, share_volumes };
-            let (frozen, inheritance, files) = fork::request(&sandbox.pod.namespace, name, request).await?;
-            Ok((frozen, Some(inheritance), files))
-        }
-    }
+/// What a pod starts from.
+struct Start {
+    frozen: Frozen,
+    /// Absent for a blank guest.
+    inheritance: Option<Inheritance>,
+    /// The state of the source's file server.
+    files: Option<Fd>,
+    terms: Terms,
 }
 
-/// Sets the pod's sysctls and process limit, and removes the containers that it has not declared, in one round trip.
-async fn settle(vm: &Vm, sandbox: &Sandbox, spec: &Spec, strays: &[String]) -> Result<()> {
-    let sysctls: BTreeMap<_, _> = spec.linux().iter().flat_map(|linux| linux.sysctl().clone()).flatten().collect();
-    let own_cgroup = cgroup::of_pod(&sandbox.leaf, &sandbox.pod.uid);
-    let processes = own_cgroup.and_then(|cgroup| cgroup::read_number(cgroup, "pids.max").ok());
-    let removed = try_join_all(strays.iter().map(|name| container::remove(vm, name)));
-    tokio::try_join!(biased; vm.agent().set_sysctls(sysctls), vm.agent().limit_processes(processes), removed).map(drop)
+impl Start {
+    async fn obtain(sandbox: &Sandbox, Admission { origin, terms }: Admission, cgroup: &Cgroup) -> Result<Self> {
+        let (bequest, failure) = match origin {
+            Origin::Template(template) => {
+                let frozen = Frozen::receive(shim::Machine::Stored(template), Some(cgroup)).await?;
+                return Ok(Self { frozen, inheritance: None, files: None, terms });
+            }
+            Origin::Fork { name, uid } => {
+                let (containers, share_volumes) = (terms.containers.clone(), terms.share_volumes.clone());
+                let request = Request::Fork { uid, containers, share_volumes };
+                let answer = shim::ask(&sandbox.pod.namespace, &name, &request).await;
+                (answer.map(|(bequest, _)| bequest).map_err(Error::from), format!("cannot fork pod {name:?}"))
+            }
+            Origin::Snapshot { name, bequest } => (
+                inheritance::check_stored(&bequest.inheritance, &terms).map(|()| bequest),
+                format!("cannot restore {name}"),
+            ),
+        };
+        let Bequest { machine, inheritance, files } = bequest.context(failure.clone())?;
+        let frozen = Frozen::receive(machine, Some(cgroup)).await.context(failure)?;
+        Ok(Self { frozen, inheritance: Some(inheritance), files, terms })
+    }
 }
 
 pub async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
@@ -221,6 +255,6 @@ pub async fn briefly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
     within(BRIEF_DEADLINE, call).await
 }
 
-async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(deadline, call).await.map_err(|_| anyhow!("the guest did not answer within {deadline:?}"))?
 }

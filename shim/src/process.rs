@@ -1,7 +1,7 @@
 //! One process as containerd sees it: a task's first, or an exec.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
@@ -10,7 +10,7 @@ use containerd_shim::protos::events::task::{TaskExecStarted, TaskExit, TaskStart
 use nix::sys::signal::Signal;
 use tiffin_proto::guest;
 use tiffin_vm::agent::{self, Handle};
-use tokio::sync::watch;
+use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::time::timeout;
 
 use crate::error::Error;
@@ -65,14 +65,16 @@ pub struct Process {
     pub stdio: Stdio,
     state: watch::Sender<State>,
     killed: watch::Sender<bool>,
+    /// A signal that came while no process of the guest stood for this one.
+    undelivered: watch::Sender<Option<u32>>,
     io: Mutex<Io>,
     events: Events,
 }
 
 #[derive(Default)]
 struct Io {
-    /// Until the start.
-    fifos: Option<Fifos>,
+    /// One process of the guest has them at a time.
+    fifos: Option<Arc<tokio::sync::Mutex<Fifos>>>,
     stdin_hold: Option<StdinHold>,
     /// From the start.
     handle: Option<Handle>,
@@ -90,7 +92,8 @@ impl Process {
             stdio,
             state: watch::Sender::new(State::Created),
             killed: watch::Sender::new(false),
-            io: Mutex::new(Io { fifos: Some(fifos), stdin_hold, ..Io::default() }),
+            undelivered: watch::Sender::new(None),
+            io: Mutex::new(Io { fifos: Some(Arc::new(fifos.into())), stdin_hold, ..Io::default() }),
             events,
         })
     }
@@ -123,14 +126,35 @@ impl Process {
 
     /// Takes over a process of the guest. The future copies its stdio, and fails if the guest is gone.
     pub fn attach(&self, guest: agent::Process) -> impl Future<Output = Result<guest::Exit>> + use<> {
-        let (mut io, handle) = (self.io(), guest.handle());
-        if let Some((rows, columns)) = io.size {
-            // If the guest is gone, the copy says so.
-            let _ = handle.resize(rows, columns);
-        }
+        let (handle, fifos, killed) = (guest.handle(), self.fifos(), self.killed.subscribe());
+        let mut io = self.io();
+        // If the guest is gone, the copy says so.
+        let _ = io.size.map(|(rows, columns)| handle.resize(rows, columns));
+        let _ = self.undelivered.send_replace(None).map(|signal| handle.signal(signal as i32));
         io.handle = Some(handle);
-        let (fifos, killed) = (io.fifos.take(), self.killed.subscribe());
-        async move { fifos.context("the process has exited")?.copy(guest, killed).await }
+        async move { fifos.await?.copy(guest, killed).await }
+    }
+
+    /// Keeps signals for the next process of the guest that it is attached to.
+    pub fn detach(&self) {
+        self.io().handle = None;
+    }
+
+    pub fn fifos(&self) -> impl Future<Output = Result<OwnedMutexGuard<Fifos>>> + use<> {
+        let fifos = self.io().fifos.clone();
+        async move { Ok(fifos.context("the process has exited")?.lock_owned().await) }
+    }
+
+    /// For a process that is not in the guest: runs `work` until a signal ends it, and exits with its code.
+    pub async fn stand_for(&self, work: impl Future<Output = u32>) {
+        let mut signals = self.undelivered.subscribe();
+        let signalled =
+            async { signals.wait_for(Option::is_some).await.map_or(KILLED, |it| 128 + it.unwrap_or(SIGKILL)) };
+        let code = tokio::select! {
+            code = work => code,
+            code = signalled => code,
+        };
+        self.exit(code);
     }
 
     /// Only the first exit counts.
@@ -168,9 +192,12 @@ impl Process {
                 if signal == SIGKILL {
                     self.stop_waiting_for_reader();
                 }
-                if let Some(handle) = &self.io().handle {
+                match &self.io().handle {
                     // If the guest is gone, the exit follows anyway.
-                    let _ = handle.signal(signal as i32);
+                    Some(handle) => drop(handle.signal(signal as i32)),
+                    None => {
+                        self.undelivered.send_modify(|kept| *kept = kept.filter(|&it| it == SIGKILL).or(Some(signal)))
+                    }
                 }
                 Ok(true)
             }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxResources, Spec};
 use tiffin_proto::monitor::Size;
+use tiffin_vm::Vm;
 
 use crate::node;
 use crate::pod::{Pod, in_time};
@@ -24,10 +25,16 @@ pub async fn follow_restart(pod: &Pod, container: &str, spec: &Spec) -> Result<(
 
 pub async fn grow(pod: &Pod, size: Size) -> Result<()> {
     let _no_freeze = pod.gate.read().await;
+    grow_vm(pod, &pod.vm(), size).await.map(drop)
+}
+
+/// Gives the size that the VM then has.
+pub async fn grow_vm(pod: &Pod, vm: &Vm, size: Size) -> Result<Size> {
+    let grown = vm.grown(size).await;
     if let Some(limit) = &pod.memory_limit {
-        limit.make_room(pod.vm.grown(size).await.memory).await?;
+        limit.make_room(grown.memory).await?;
     }
-    in_time(pod.vm.grow(size)).await.context("the pod's VM cannot grow to its new resources")
+    in_time(vm.grow(size)).await.context("the pod's VM cannot grow to its new resources").map(|()| grown)
 }
 
 /// Thousandths of a CPU, and bytes. Zero means none.

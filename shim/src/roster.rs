@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use sha2::{Digest, Sha256};
 use tiffin_proto::node::Declared;
-use tiffin_proto::shim::{Inheritance, Record};
+use tiffin_proto::shim::{Choice, Inheritance, Record};
 
 use crate::error::Error;
+use crate::inheritance::compare;
 
 /// For the variables and termination messages of all containers, since an inheritance is sent in one piece.
 const MAX_BYTES: usize = 64 << 10;
@@ -37,6 +38,8 @@ pub enum Plan {
     Adopt,
     /// An init container that had finished in the source.
     Succeed,
+    /// It runs nothing, and is not in the guest.
+    Wait,
 }
 
 pub struct Roster {
@@ -126,21 +129,28 @@ impl Roster {
         matches!(self.members.get(name), Some((_, Life::Inherited)))
     }
 
+    pub fn is_running(&self, name: &str) -> bool {
+        matches!(self.members.get(name), Some((_, Life::Running)))
+    }
+
     fn advance(&mut self, name: &str, from: &[Life], to: Life) -> Option<&mut Record> {
         let (record, life) = self.members.get_mut(name).filter(|(_, life)| from.contains(life))?;
         *life = to;
         Some(record)
     }
 
-    /// What a clone with these containers would inherit now, or why there can be none.
-    pub fn bequeath(&self, wanted: Option<&[Declared]>) -> Result<Inheritance> {
-        let names: Vec<_> = match &self.declared {
+    /// What another pod would inherit now, or why it cannot.
+    pub fn bequeath(&self, choice: &Choice) -> Result<Inheritance> {
+        let declared: Vec<_> = match &self.declared {
             Some(declared) => declared.iter().map(|declared| &declared.name).collect(),
             None => self.members.keys().collect(),
         };
-        if let Some(wanted) = wanted {
-            self.match_clone(&names, wanted)?;
-        }
+        let is_finished = |name: &&String| self.members.get(*name).is_some_and(|(record, _)| record.finished);
+        let names: Vec<_> = match choice {
+            Choice::Declared => declared,
+            Choice::Running => declared.into_iter().filter(|name| is_finished(name) || self.is_running(name)).collect(),
+            Choice::Named(named) => declared.into_iter().filter(is_finished).chain(named).collect(),
+        };
         let containers = names.iter().map(|&name| match self.members.get(name) {
             Some((record, Life::Running)) => Ok(fit(record, MAX_BYTES / names.len())),
             Some((record, Life::Exited)) if record.finished => Ok(fit(record, MAX_BYTES / names.len())),
@@ -151,30 +161,23 @@ impl Roster {
             }
         });
         let strays = self.members.keys().filter(|name| !names.contains(name)).cloned().collect();
-        Ok(Inheritance { containers: containers.collect::<Result<_>>()?, strays })
+        Ok(Inheritance { containers: containers.collect::<Result<_>>()?, strays, volumes: BTreeMap::new() })
     }
 
-    fn match_clone(&self, names: &[&String], wanted: &[Declared]) -> Result<()> {
-        if let Some(extra) = wanted.iter().find(|wanted| !names.contains(&&wanted.name)) {
-            bail!("the source has no container {:?}; its containers are {names:?}", extra.name);
+    /// Takes a snapshot's containers in the place of the present ones. One that is down is inherited at its next start.
+    pub fn reset(&mut self, records: Vec<Record>) -> Result<()> {
+        if let Some((name, _)) = self.members.iter().find(|(_, (_, life))| *life == Life::Stopping) {
+            bail!("its container {name:?} is stopping");
         }
-        for &name in names {
-            let clone = wanted.iter().find(|wanted| wanted.name == *name);
-            let clone = clone.with_context(|| format!("the clone lacks the source's container {name:?}"))?;
-            if let Some(source) = self.declared.iter().flatten().find(|source| source.name == *name) {
-                compare(source, clone)?;
-            }
-        }
+        let member = |record: Record| {
+            let name = record.observed.name.clone();
+            let down = if record.finished { Life::Exited } else { Life::Inherited };
+            let life = if self.is_running(&name) && !record.finished { Life::Running } else { down };
+            (name, (record, life))
+        };
+        self.members = records.into_iter().map(member).collect();
         Ok(())
     }
-}
-
-fn compare(source: &Declared, clone: &Declared) -> Result<()> {
-    let Declared { name, image, command, runs_once } = clone;
-    ensure!(*image == source.image, "container {name:?} has the image {image:?}, but {:?} in the source", source.image);
-    ensure!(*command == source.command, "container {name:?} has another command or other args than in the source");
-    ensure!(*runs_once == source.runs_once, "container {name:?} is an init container in only one of the two pods");
-    Ok(())
 }
 
 fn fit(record: &Record, bytes: usize) -> Record {
@@ -238,12 +241,13 @@ mod tests {
     }
 
     fn clone_of(source: &Roster, spec: Option<Vec<Declared>>) -> Roster {
-        let inheritance = source.bequeath(spec.as_deref()).unwrap();
+        let inheritance = source.bequeath(&Choice::Declared).unwrap();
         Roster::new(spec, Some(inheritance.containers))
     }
 
     fn refusal(roster: &Roster, wanted: &[Declared]) -> String {
-        roster.bequeath(Some(wanted)).unwrap_err().to_string()
+        let check = |inheritance| crate::inheritance::check(&inheritance, Some(wanted), &[]);
+        roster.bequeath(&Choice::Declared).and_then(check).unwrap_err().to_string()
     }
 
     #[test]
@@ -285,10 +289,33 @@ mod tests {
     }
 
     #[test]
+    fn a_checkpoint_may_leave_containers_out() {
+        let mut source = source();
+        source.exited("main", false);
+        assert_eq!(source.bequeath(&Choice::Running).unwrap().strays, ["main"]);
+        assert!(source.bequeath(&Choice::Named(vec!["main".into()])).is_err());
+    }
+
+    #[test]
+    fn a_reset_keeps_what_runs_and_brings_back_what_is_down() {
+        let mut pod = source();
+        let earlier = pod.bequeath(&Choice::Declared).unwrap();
+        run(&mut pod, "debugger");
+        pod.reset(earlier.containers.clone()).unwrap();
+        assert_eq!(pod.bequeath(&Choice::Declared).unwrap(), earlier);
+
+        pod.signalled("main");
+        assert!(pod.reset(earlier.containers.clone()).is_err());
+        pod.exited("main", false);
+        pod.reset(earlier.containers).unwrap();
+        assert_eq!(run(&mut pod, "main"), Plan::Adopt);
+    }
+
+    #[test]
     fn an_ephemeral_container_is_not_inherited() {
         let mut source = source();
         run(&mut source, "debugger");
-        let inheritance = source.bequeath(Some(&spec())).unwrap();
+        let inheritance = source.bequeath(&Choice::Declared).unwrap();
         assert_eq!((inheritance.containers.len(), inheritance.strays), (2, vec!["debugger".into()]));
     }
 

@@ -63,7 +63,7 @@ impl Service {
                 return Err(error);
             }
         };
-        let pid = pod.vm.pid().as_raw() as u32;
+        let pid = pod.vm().pid().as_raw() as u32;
         let first = Task::first_process(pod, &request, pid)?;
         Task::add(pod, request, first, None);
         Ok(pid)

@@ -2,7 +2,7 @@
 //!
 //! None of it is frozen, so a clone has to agree to share what its source can write.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -25,8 +25,8 @@ pub struct Shares {
     server: SetOnce<Server>,
     served: tokio::sync::Mutex<HashMap<String, Served>>,
     uses: Vec<VolumeUse>,
-    /// The names of the volumes that have been mounted writable.
-    written: Mutex<BTreeSet<String>>,
+    /// The volumes that have been mounted, each with whether it was writable.
+    mounted: Mutex<BTreeMap<String, bool>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,8 +37,8 @@ struct Served {
 
 impl Shares {
     pub async fn new(requests: Fd, cgroup: &Path, uses: Vec<VolumeUse>, inherited: Option<Fd>) -> Result<Self> {
-        let (server, served, written) = Default::default();
-        let shares = Self { requests, cgroup: cgroup.into(), server, served, uses, written };
+        let (server, served, mounted) = Default::default();
+        let shares = Self { requests, cgroup: cgroup.into(), server, served, uses, mounted };
         if inherited.is_some() {
             shares.start(inherited).await?;
         }
@@ -76,18 +76,12 @@ impl Shares {
     pub fn note(&self, container: &str, path: &Path, writable: bool) -> String {
         let last_part = || path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let name = self.declared(container, path).map_or_else(last_part, |it| it.volume.clone());
-        lock(&self.written).extend(writable.then(|| name.clone()));
+        *lock(&self.mounted).entry(name.clone()).or_default() |= writable;
         name
     }
 
-    pub fn check_fork(&self, agreed: &[String]) -> Result<()> {
-        let others: Vec<_> = lock(&self.written).iter().filter(|name| !agreed.contains(name)).cloned().collect();
-        ensure!(
-            others.is_empty(),
-            "its writable volumes {others:?} cannot be copied; to let both pods write to them, \
-             name them in the clone's annotation tiffin.dev/share-volumes"
-        );
-        Ok(())
+    pub fn volumes(&self) -> BTreeMap<String, bool> {
+        lock(&self.mounted).clone()
     }
 
     /// For a clone's file server.
@@ -120,7 +114,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn s9_a_fork_needs_consent_for_each_writable_volume_by_its_name() {
+    async fn a_volume_is_known_by_its_name_and_is_writable_if_any_mount_is() {
         let uses = [("/a", "data"), ("/b/", "models")];
         let uses = uses.map(|(path, name)| VolumeUse {
             container: "main".into(),
@@ -131,11 +125,9 @@ mod tests {
         let shares =
             Shares::new(Fd::new(tempfile::tempfile().unwrap()), Path::new(""), uses.into(), None).await.unwrap();
         assert_eq!(shares.note("main", Path::new("/b"), false), "models");
-        shares.check_fork(&[]).unwrap();
-
         shares.note("main", Path::new("/a"), true);
+        shares.note("main", Path::new("/a"), false);
         shares.note("outside", Path::new("/mnt/Cache"), true);
-        assert!(shares.check_fork(&["models".into()]).unwrap_err().to_string().contains(r#"["cache", "data"]"#));
-        shares.check_fork(&["data".into(), "cache".into()]).unwrap();
+        assert_eq!(shares.volumes(), [("cache".into(), true), ("data".into(), true), ("models".into(), false)].into());
     }
 }

@@ -16,9 +16,9 @@ const INPUT_CHUNK: usize = 32 << 10;
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Fifos {
-    stdin: Option<Receiver>,
-    stdout: Option<Sender>,
-    stderr: Option<Sender>,
+    pub stdin: Option<Receiver>,
+    pub stdout: Option<Sender>,
+    pub stderr: Option<Sender>,
 }
 
 /// The shim's own writer on stdin. containerd's may come and go; the input ends only once this is dropped too.
@@ -38,8 +38,8 @@ impl Fifos {
     }
 
     /// Gives the exit after all output. A reader that has stalled holds it up only until the process is `killed`.
-    pub async fn copy(self, mut process: Process, mut killed: watch::Receiver<bool>) -> Result<Exit> {
-        let Self { stdin, mut stdout, mut stderr } = self;
+    pub async fn copy(&mut self, mut process: Process, mut killed: watch::Receiver<bool>) -> Result<Exit> {
+        let Self { stdin, stdout, stderr } = self;
         let handle = process.handle();
         let input = async {
             if let Some(stdin) = stdin {
@@ -51,8 +51,8 @@ impl Fifos {
         let output = async {
             loop {
                 match process.next().await? {
-                    Output::Stdout(bytes) => write(&mut stdout, &bytes, &mut killed).await,
-                    Output::Stderr(bytes) => write(&mut stderr, &bytes, &mut killed).await,
+                    Output::Stdout(bytes) => write(stdout, &bytes, &mut killed).await,
+                    Output::Stderr(bytes) => write(stderr, &bytes, &mut killed).await,
                     Output::Exit(exit) => return Ok(exit),
                 }
             }

@@ -9,8 +9,10 @@ use containerd_shim::asynchronous::io::Stdio;
 use containerd_shim::protos::events::task::{TaskCreate, TaskDelete, TaskExecAdded, TaskIO};
 use nix::sys::signal::Signal;
 use oci_spec::runtime as oci;
+use tiffin_proto::builtin::Builtin;
 use tiffin_proto::guest::Command;
 
+use crate::builtin;
 use crate::container::Container;
 use crate::error::{Error, unsupported};
 use crate::pod::{Pod, in_time};
@@ -110,17 +112,25 @@ impl Task {
     }
 
     async fn start_exec(&self, container: &Container, exec_id: &str, process: Arc<Process>) -> Result<()> {
+        let (pod, spec) = (self.pod.clone(), self.with_exec(exec_id, |exec| exec.spec.clone())?);
+        if let Some(builtin) = Builtin::parse(spec.args().as_deref().unwrap_or_default()) {
+            process.start(async { Ok(()) }).await?;
+            tokio::spawn(builtin::run(pod, builtin, process));
+            return Ok(());
+        }
         if self.has_late_start() {
             self.first.launched().await;
         }
-        let command = Command::Process(self.with_exec(exec_id, |exec| exec.spec.clone())?);
-        let launch = in_time(self.pod.vm.agent().exec(&container.name, command, process.has_stdin()));
+        // It waits out a reset.
+        drop(pod.gate.read().await);
+        let vm = pod.vm();
+        let launch = in_time(vm.agent().exec(&container.name, Command::Process(spec), process.has_stdin()));
         let copy = process.attach(process.start(launch).await?);
-        let pod = self.pod.clone();
         tokio::spawn(async move {
             tokio::select! {
                 exit = copy => match exit {
                     Ok(exit) => process.exit(exit.code.into()),
+                    Err(_) if pod.has_left(&vm) => process.exit(KILLED),
                     Err(error) => pod.abandon(error).await,
                 },
                 () = process.hung() => process.exit(KILLED),

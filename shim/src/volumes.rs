@@ -71,9 +71,9 @@ impl Volumes {
                 }
                 let options = share_options(bind, host)?;
                 read_only = options.read_only == ReadOnly::All;
-                pod.shares.note(container, destination, !read_only);
-                let key = pod.shares.key(container, destination).unwrap_or_else(|| owner.anonymous(host));
-                Source::Share(pod.shares.serve(&key, host, options).await?)
+                pod.shares().note(container, destination, !read_only);
+                let key = pod.shares().key(container, destination).unwrap_or_else(|| owner.anonymous(host));
+                Source::Share(pod.shares().serve(&key, host, options).await?)
             }
         };
         self.mounts.push(Mount { destination: destination.clone(), source, read_only });
@@ -96,7 +96,7 @@ async fn scratch(pod: &Pod, name: String, directory: &Path, mounted: &Path) -> R
     let metadata = fs::metadata(directory)?;
     let medium = match memory_medium(directory, &metadata)? {
         Some(memory) => memory,
-        None => Medium::Disk { slot: pod.vm.disk(&format!("volume {name}"), directory).await? },
+        None => Medium::Disk { slot: pod.vm().disk(&format!("volume {name}"), directory).await? },
     };
     let sub_path =
         find(directory, &fs::metadata(mounted)?).context("its subPath is not a directory of the emptyDir")?;

@@ -16,7 +16,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::rand::{GetRandomFlags, getrandom};
 use tiffin_proto::guest::{Answer, Command, Container, Identity, Layer, Node, Request, VERSION, oci};
 use tokio::net::UnixStream;
 
@@ -51,8 +50,7 @@ impl Agent {
 
     /// The thaw barrier. Each inherited container is held until its own [`Self::start`].
     pub async fn become_pod(&self, identity: Identity) -> Result<()> {
-        let mut entropy = vec![0; 32];
-        getrandom(&mut entropy, GetRandomFlags::empty()).context("cannot draw entropy for the guest")?;
+        let entropy = crate::random::<32>().context("cannot draw entropy for the guest")?.into();
         let mut sent = Instant::now();
         check_version(self.call(Request::BecomePod { identity, entropy, now: SystemTime::now() }).await?)?;
         for _ in 0..CLOCK_ATTEMPTS {

@@ -1,5 +1,6 @@
 //! A monitor process, running or frozen. It may be hostile, and it is seldom our child.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::time::Duration;
@@ -79,10 +80,17 @@ impl Process {
         let _ = self.pidfd.readable().await;
     }
 
-    pub async fn kill(&self) {
+    pub fn kill(&self) -> impl Future<Output = ()> {
         // Fails only if it has gone already.
         let _ = self.signal(Signal::KILL);
-        self.exited().await;
+        self.exited()
+    }
+
+    /// Its directory in `/proc`, which never comes to mean another process.
+    pub fn directory(&self) -> Result<File> {
+        let directory = File::open(format!("/proc/{}", self.pid));
+        self.signal(Signal::CONT).context("the monitor has gone")?;
+        Ok(directory?)
     }
 
     fn signal(&self, signal: Signal) -> rustix::io::Result<()> {

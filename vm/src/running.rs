@@ -31,6 +31,22 @@ pub struct Vm {
     state: Arc<Mutex<State>>,
 }
 
+/// What a freeze does about a guest that does not stop its containers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Insistence {
+    /// It fails.
+    Polite,
+    /// It takes the state as it is.
+    Forensic,
+}
+
+struct Forked<T> {
+    channel: Channel,
+    pause: Duration,
+    quiet: bool,
+    captured: T,
+}
+
 pub(crate) struct State {
     pub control: Control,
     pub inventory: Inventory,
@@ -71,29 +87,31 @@ impl Vm {
 
     /// Takes a frozen state, and lets the VM run on, also if this fails or is dropped.
     pub async fn freeze(&self) -> Result<Frozen> {
-        Ok(self.freeze_with(async { Ok(()) }).await?.0)
+        Ok(self.freeze_with(Insistence::Polite, async { Ok(()) }).await?.0)
     }
 
     /// Also runs `capture` while the containers stand still, for state that is kept outside the VM.
     pub async fn freeze_with<T: Send + 'static>(
         &self,
+        insistence: Insistence,
         capture: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<(Frozen, T)> {
         let (agent, mut state) = (self.agent.clone(), self.state.clone().lock_owned().await);
         let inventory = state.inventory.clone();
-        let (near, pause, captured) =
-            tokio::spawn(async move { state.pause_and_fork(&agent, capture).await }).await??;
-        let (process, control) = monitor::greet(near).await?;
+        let Forked { channel, pause, quiet, captured } =
+            tokio::spawn(async move { state.pause_and_fork(&agent, insistence, capture).await }).await??;
+        let (process, control) = monitor::greet(channel).await?;
         process.move_to(&Cgroup::for_frozen_states()?).await?;
-        Ok((Frozen { process, control, inventory, pause }, captured))
+        Ok((Frozen { process, control, inventory, pause, quiet }, captured))
     }
 
     pub async fn exited(&self) {
         self.process.exited().await;
     }
 
-    pub async fn kill(&self) {
-        self.process.kill().await;
+    /// The guest stops at once, and the future ends when the process has.
+    pub fn kill(&self) -> impl Future<Output = ()> {
+        self.process.kill()
     }
 }
 
@@ -101,8 +119,9 @@ impl State {
     async fn pause_and_fork<T>(
         &mut self,
         agent: &Agent,
+        insistence: Insistence,
         capture: impl Future<Output = Result<T>>,
-    ) -> Result<(Channel, Duration, T)> {
+    ) -> Result<Forked<T>> {
         let (near, channel) = Channel::pair()?;
         let (mut spent, mut seals) = (BTreeMap::new(), BTreeMap::new());
         for (&slot, layer) in &self.tops {
@@ -113,17 +132,23 @@ impl State {
 
         let began = Instant::now();
         let forked = async {
-            in_time(agent.stop_workload()).await.context("the guest cannot stop its containers")?;
+            let quiet = match in_time(agent.stop_workload()).await {
+                Err(_) if insistence == Insistence::Forensic => false,
+                stopped => stopped.context("the guest cannot stop its containers").map(|()| true)?,
+            };
             let captured = in_time(capture).await.context("cannot save the state of its volumes")?;
             self.control.send(Request::Freeze { channel, seals }).await?;
             // The monitor moves on to the next layers even if it cannot fork. The old ones are dropped after the pause.
             std::mem::swap(&mut self.tops, &mut spent);
-            self.control.answer().await.map(|()| captured)
+            self.control.answer().await.map(|()| (quiet, captured))
         }
         .await;
         let resumed = in_time(agent.resume_workload()).await.context("the guest cannot resume its containers");
-        let captured = forked?;
-        resumed.map(|()| (near, began.elapsed(), captured))
+        let (quiet, captured) = forked?;
+        if quiet {
+            resumed?;
+        }
+        Ok(Forked { channel: near, pause: began.elapsed(), quiet, captured })
     }
 }
 
@@ -134,7 +159,7 @@ fn stream_pair() -> Result<(UnixStream, Fd)> {
     Ok((near, Fd::new(far)))
 }
 
-fn open_kvm() -> Result<Fd> {
+pub(crate) fn open_kvm() -> Result<Fd> {
     File::options().read(true).write(true).open("/dev/kvm").map(Fd::new).context("cannot open /dev/kvm")
 }
 

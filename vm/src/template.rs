@@ -1,21 +1,23 @@
 //! A blank guest that is booted once, so that pods need not boot.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tiffin_proto::Fd;
-use tiffin_proto::monitor::{DISK_SLOT_BYTES, Request, Saved, Size};
-use tiffin_proto::node::Template;
+use tiffin_proto::monitor::{DISK_SLOT_BYTES, MAX_VCPUS, Request, Size, Template};
+use tiffin_store::Source;
 use tokio::time::timeout;
 
 use crate::disks::TopLayer;
 use crate::frozen::blank_inventory;
 use crate::running::State;
+use crate::survey::Survey;
 use crate::{Install, Vm, files, monitor};
 
-pub const MAX_VCPUS: u8 = 32;
+const HUGE_PAGE: u64 = 2 << 20;
 const BOOT_DEADLINE: Duration = Duration::from_secs(90);
 
 /// This is also the trial that shows whether a node's KVM works: having `/dev/kvm` proves nothing.
@@ -43,7 +45,7 @@ async fn build(install: &Install, size: Size, idle: Duration) -> Result<Template
     let boot = async {
         let start = |resources| Request::Boot { size, max_vcpus, kernel, initrd, resources };
         let tops = [(0, TopLayer::of(disk, DISK_SLOT_BYTES))].into();
-        let state = State { control, inventory: blank_inventory(size, blank_disk.clone()), tops };
+        let state = State { control, inventory: blank_inventory(size, blank_disk), tops };
         let vm = Vm::launch(process, state, None, &console, start).await?;
         timeout(BOOT_DEADLINE, vm.agent().ping()).await.context("the guest does not answer")??;
         anyhow::Ok(vm)
@@ -55,14 +57,30 @@ async fn build(install: &Install, size: Size, idle: Duration) -> Result<Template
     let mut frozen = vm.freeze().await?;
     drop(vm);
 
-    let memory = files::in_memory()?;
-    memory.set_len(size.memory)?;
-    let written = Saved { memory: Fd::new(memory), state: Fd::new(files::in_memory()?) };
-    frozen.control.call(Request::Save(written.clone())).await.context("cannot save the template")?;
-    // Once its only writer has gone, no monitor can change what every other one maps.
+    let survey = Survey::of(&mut frozen).await?;
+    let (memory, state) = tokio::task::spawn_blocking(move || copy(&survey)).await??;
+    frozen.check_alive().await?;
     frozen.process.kill().await;
-    let saved = Saved { memory: files::read_only(written.memory)?, state: files::read_only(written.state)? };
-    Ok(Template { size, saved, disk: sealed_disk, blank_disk })
+    Ok(Template { memory, state, disks: [(0, sealed_disk)].into(), inventory: frozen.inventory })
+}
+
+/// The memory and the state. Each huge page that holds anything is written whole, and the rest are holes.
+fn copy(survey: &Survey) -> Result<(Fd, Fd)> {
+    let (memory, state) = (files::in_memory()?, files::in_memory()?);
+    state.write_all_at(&survey.layout.state, 0)?;
+    memory.set_len(survey.layout.size.memory)?;
+    let touched = survey.memory.compare(None)?.data;
+    let (mut page, zeros, mut end) = (vec![0; HUGE_PAGE as usize], vec![0; HUGE_PAGE as usize], 0);
+    for range in touched {
+        for start in (end.max(range.start / HUGE_PAGE * HUGE_PAGE)..range.end).step_by(HUGE_PAGE as usize) {
+            Source::read_at(&survey.memory, &mut page, start)?;
+            if page != zeros {
+                memory.write_all_at(&page, start).context("cannot write guest memory")?;
+            }
+            end = start + HUGE_PAGE;
+        }
+    }
+    Ok((files::read_only(memory)?, files::read_only(state)?))
 }
 
 /// The room for a resize. Linux keeps counters for each vCPU that it may ever have, which makes every pod larger.

@@ -16,7 +16,9 @@ const MAX_LOG_BYTES: usize = 256 << 10;
 pub type Console = Serial<Interrupt, NoEvents, Log>;
 
 pub fn open(state: &ConsoleState, interrupt: Interrupt, file: File) -> Result<Console> {
-    Ok(Serial::from_state(&state.0, interrupt, NoEvents, Log { file, written: 0 })?)
+    // An earlier VM of the pod may have begun it.
+    let written = file.metadata()?.len() as usize;
+    Ok(Serial::from_state(&state.0, interrupt, NoEvents, Log { file, written })?)
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -1,34 +1,24 @@
 //! The states of a monitor process, and the requests that move it between them.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::{ForkResult, dup2_stderr, fork};
 use tiffin_proto::Fd;
 use tiffin_proto::channel::{self, Reply};
-use tiffin_proto::monitor::{Change, Request, Resources, Saved, Seal, Top};
+use tiffin_proto::monitor::{Change, Request, Resources, Seal, Top};
 
 use crate::bus::{Backends, Storage};
 use crate::disk::{Image, Layered, Volume};
-use crate::machine::{Machine, State};
-use crate::memory::Memory;
-
-const MAX_STATE_BYTES: u64 = 4 << 20;
+use crate::frozen::Frozen;
+use crate::machine::Machine;
 
 enum Phase {
     New,
     Running(Machine),
     Frozen(Box<Frozen>),
-}
-
-struct Frozen {
-    memory: Memory,
-    state: State,
-    storage: Storage,
 }
 
 /// How a request ended, unless it ended the process.
@@ -87,12 +77,14 @@ fn handle(phase: Phase, request: Request, owner: &OwnedFd) -> Result<Outcome> {
     };
     match (phase, request) {
         (Phase::New, Request::Boot { size, max_vcpus, kernel, initrd, resources }) => {
-            let storage = only_disk(resources.disks.get(&0).context("there is no disk")?.file.clone())?;
+            let disk = resources.disks.get(&0).context("there is no disk")?.file.clone();
+            let storage =
+                Storage { disks: [(0, Layered::new(disk.into_inner()?, false)?)].into(), ..Storage::default() };
             let (kvm, host) = backends(resources, storage)?;
             running(Machine::boot(size, max_vcpus, kernel.into_inner()?, initrd.into_inner()?, kvm, host)?)
         }
-        (Phase::New, Request::Load { saved, disk }) => {
-            Ok(Outcome::Answer(Phase::Frozen(Box::new(Frozen::load(saved, disk)?)), Ok(())))
+        (Phase::New, Request::Load { template, kvm }) => {
+            Ok(Outcome::Answer(Phase::Frozen(Box::new(Frozen::load(template, kvm)?)), Ok(())))
         }
         (Phase::Frozen(frozen), Request::Thaw(mut resources)) => {
             let Frozen { memory, state, mut storage } = *frozen;
@@ -102,8 +94,8 @@ fn handle(phase: Phase, request: Request, owner: &OwnedFd) -> Result<Outcome> {
             let (kvm, host) = backends(resources, storage)?;
             running(Machine::thaw(memory, &state, kvm, host)?)
         }
-        (Phase::Frozen(frozen), Request::Save(saved)) => {
-            let result = frozen.save(saved);
+        (Phase::Frozen(frozen), Request::Describe(file)) => {
+            let result = frozen.describe(file);
             Ok(Outcome::Answer(Phase::Frozen(frozen), result))
         }
         (Phase::Frozen(frozen), Request::Freeze { channel, .. }) => Ok(match fork_here() {
@@ -115,6 +107,7 @@ fn handle(phase: Phase, request: Request, owner: &OwnedFd) -> Result<Outcome> {
             let result = apply(&mut machine, change);
             Ok(Outcome::Answer(Phase::Running(machine), result))
         }
+        (phase, Request::Ping) => Ok(Outcome::Answer(phase, Ok(()))),
         (phase, _) => Ok(Outcome::Answer(phase, Err(anyhow!("the monitor's state does not allow this request")))),
     }
 }
@@ -131,7 +124,7 @@ fn apply(machine: &mut Machine, change: Change) -> Result<()> {
             bus.volumes.mmio.with_device(|block| block.0.insert(slot.into(), volume));
         }
         Change::AddDisk { slot, base, top } => {
-            let mut disk = Layered::new(base.into_inner()?);
+            let mut disk = Layered::new(base.into_inner()?, false)?;
             push(&mut disk, top)?;
             bus.disks.mmio.with_device(|block| block.0.insert(slot, disk));
         }
@@ -187,32 +180,6 @@ fn backends(resources: Resources, storage: Storage) -> Result<(Fd, Backends)> {
     Ok((kvm, Backends { storage, tap, console, agent, files }))
 }
 
-fn only_disk(base: Fd) -> Result<Storage> {
-    Ok(Storage { disks: [(0, Layered::new(base.into_inner()?))].into(), ..Storage::default() })
-}
-
 fn push(disk: &mut Layered, top: Top) -> Result<()> {
     disk.push(top.file.into_inner()?, top.limit)
-}
-
-impl Frozen {
-    fn load(saved: Saved, disk: Fd) -> Result<Self> {
-        let file: File = saved.state.into_inner()?;
-        let length = file.metadata()?.len();
-        ensure!(length <= MAX_STATE_BYTES, "the saved state has {length} bytes, over the limit of {MAX_STATE_BYTES}");
-        let mut bytes = vec![0; length as usize];
-        file.read_exact_at(&mut bytes, 0)?;
-        let state: State = rmp_serde::from_slice(&bytes).context("the saved state is damaged")?;
-        let memory = Memory::load(state.memory_bytes, &saved.memory.into_inner()?)?;
-        Ok(Self { memory, state, storage: only_disk(disk)? })
-    }
-
-    fn save(&self, saved: Saved) -> Result<()> {
-        let (Storage { disks, images }, memory) = (&self.storage, &self.memory);
-        let is_blank = disks.keys().eq(&[0]) && disks[&0].is_one_file() && images.is_empty();
-        ensure!(is_blank && memory.bytes == memory.boot_bytes, "only a VM that is as it was booted can be saved");
-        // SAFETY: a frozen process has no vCPU and no device.
-        unsafe { self.memory.save(&saved.memory.into_inner()?) }?;
-        Ok(saved.state.into_inner::<File>()?.write_all(&rmp_serde::to_vec_named(&self.state)?)?)
-    }
 }

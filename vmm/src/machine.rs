@@ -15,11 +15,11 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use serde::{Deserialize, Serialize};
 use tiffin_proto::Fd;
-use tiffin_proto::monitor::{Size, high_memory};
+use tiffin_proto::monitor::{MAX_VCPUS, Size, high_memory};
 use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion};
 
 use crate::bus::{Backends, Bus, BusState, Storage};
-use crate::cpu::{MAX_VCPUS, Vcpu, VcpuState, VcpuThread};
+use crate::cpu::{Vcpu, VcpuState, VcpuThread};
 use crate::memory::Memory;
 use crate::virtio::Cause;
 use crate::{boot, layout};
@@ -41,10 +41,9 @@ pub struct Machine {
     events: Epoll,
 }
 
-/// All of a VM but its memory and disks.
+/// All of a VM but its memory and disks. Snapshots store this, so a field can only be added, with a default.
 #[derive(Serialize, Deserialize)]
 pub struct State {
-    pub memory_bytes: u64,
     max_vcpus: u8,
     clock: kvm_clock_data,
     interrupt_controllers: [kvm_irqchip; 3],
@@ -52,10 +51,27 @@ pub struct State {
     bus: BusState,
 }
 
+impl State {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
+        // Unknown fields are skipped by recursion, which must not use up the stack.
+        decoder.set_max_depth(32);
+        let state = Self::deserialize(&mut decoder).context("the state of its devices is damaged")?;
+        check_vcpus(state.vcpus.len(), state.max_vcpus).map(|()| state)
+    }
+
+    pub fn vcpus(&self) -> u8 {
+        self.vcpus.len() as u8
+    }
+
+    pub fn check_needs(&self, kvm: Fd) -> Result<()> {
+        self.vcpus[0].check_needs(&open_kvm(kvm)?, self.max_vcpus)
+    }
+}
+
 impl Machine {
     pub fn boot(size: Size, max_vcpus: u8, kernel: File, initrd: File, kvm: Fd, host: Backends) -> Result<Self> {
-        let fits = (1..=max_vcpus).contains(&size.vcpus) && max_vcpus <= MAX_VCPUS;
-        ensure!(fits, "a VM has 1 to {MAX_VCPUS} vCPUs, not {} with room for {max_vcpus}", size.vcpus);
+        check_vcpus(size.vcpus.into(), max_vcpus)?;
         let kvm = open_kvm(kvm)?;
         let mut machine = Self::assemble(&kvm, Memory::new(size.memory)?, max_vcpus, &BusState::default(), host)?;
         let vcpus =
@@ -68,8 +84,6 @@ impl Machine {
 
     /// Builds a new KVM VM over memory that this process already has.
     pub fn thaw(memory: Memory, state: &State, kvm: Fd, host: Backends) -> Result<Self> {
-        let fits = (1..=state.max_vcpus.into()).contains(&state.vcpus.len()) && state.max_vcpus <= MAX_VCPUS;
-        ensure!(fits, "the state has {} vCPUs, and room for {}", state.vcpus.len(), state.max_vcpus);
         let mut machine = Self::assemble(&open_kvm(kvm)?, memory, state.max_vcpus, &state.bus, host)?;
         let vm = &machine.vm;
         let vcpus = (0..).zip(&state.vcpus).map(|(id, vcpu)| Vcpu::restore(vm, id, vcpu));
@@ -183,7 +197,6 @@ impl Machine {
         let mut interrupt_controllers = [0, 1, 2].map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
         interrupt_controllers.iter_mut().try_for_each(|chip| self.vm.get_irqchip(chip))?;
         Ok(State {
-            memory_bytes: self.memory.bytes,
             max_vcpus: self.max_vcpus,
             clock: self.vm.get_clock()?,
             interrupt_controllers,
@@ -199,6 +212,12 @@ impl Machine {
         std::mem::forget(self.threads);
         Ok((self.memory, Arc::into_inner(self.bus).context("a parked vCPU still holds the bus")?.into_storage()))
     }
+}
+
+fn check_vcpus(count: usize, room: u8) -> Result<()> {
+    let fits = (1..=room.into()).contains(&count) && room <= MAX_VCPUS;
+    ensure!(fits, "a VM has 1 to {MAX_VCPUS} vCPUs, not {count} with room for {room}");
+    Ok(())
 }
 
 fn give_memory(vm: &VmFd, slot: u32, memory: &Memory, start: GuestAddress, bytes: u64) -> Result<()> {

@@ -8,6 +8,7 @@ mod bus;
 mod console;
 mod cpu;
 mod disk;
+mod frozen;
 mod jail;
 mod layout;
 mod lifecycle;

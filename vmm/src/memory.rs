@@ -1,13 +1,13 @@
 //! Guest RAM: one private mapping, which `fork()` shares copy-on-write.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
 use tiffin_proto::monitor::{GAP, high_memory};
+use tiffin_proto::sparse::data_ranges;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -21,6 +21,8 @@ pub struct Memory {
     pub guest: &'static GuestMemoryMmap,
     pub boot_bytes: u64,
     pub bytes: u64,
+    /// The parts that are mapped from a file.
+    pub mapped: Vec<Range<u64>>,
     start: *mut u8,
 }
 
@@ -32,7 +34,8 @@ impl Memory {
         let mapped = Errno::result(mapped).context("cannot map guest RAM")?.cast::<u8>();
         // KVM uses a huge page only where the host and guest addresses are aligned alike.
         let start = mapped.wrapping_add(mapped.align_offset(HUGE_PAGE));
-        let mut memory = Self { guest: Box::leak(Box::default()), boot_bytes: bytes, bytes: 0, start };
+        let mut memory =
+            Self { guest: Box::leak(Box::default()), boot_bytes: bytes, bytes: 0, mapped: Vec::new(), start };
         memory.grow(bytes).map(|()| memory)
     }
 
@@ -62,39 +65,27 @@ impl Memory {
     }
 
     /// Maps the file's data privately. Its holes stay anonymous, so they get huge pages and fork quickly.
-    pub fn load(bytes: u64, file: &File) -> Result<Self> {
-        let memory = Self::new(bytes)?;
-        let mut position = 0;
-        loop {
-            let data = match lseek(file, position, Whence::SeekData) {
-                Err(Errno::ENXIO) => return Ok(memory),
-                found => found?,
-            };
-            position = lseek(file, data, Whence::SeekHole)?;
-            ensure!(position as u64 <= bytes, "the saved memory is larger than its VM");
-            let (flags, length) = (PRIVATE | libc::MAP_FIXED, (position - data) as usize);
+    pub fn load(boot_bytes: u64, bytes: u64, file: &File) -> Result<Self> {
+        let mut memory = Self::new(boot_bytes)?;
+        if bytes != boot_bytes {
+            memory.grow(bytes)?;
+        }
+        ensure!(file.metadata()?.len() == bytes, "the saved memory has another size than its VM");
+        memory.mapped = data_ranges(file, HUGE_PAGE as u64)?;
+        for &Range { start, end } in &memory.mapped {
+            let (flags, length, fd) = (PRIVATE | libc::MAP_FIXED, (end - start) as usize, file.as_raw_fd());
             // SAFETY: the range lies inside guest RAM, which nothing refers to yet. The mapping is
             // private, and whoever saved the file has sealed it, so only this process changes these pages.
             let mapped = unsafe {
-                libc::mmap(memory.start.add(data as usize).cast(), length, PROTECTION, flags, file.as_raw_fd(), data)
+                libc::mmap(memory.start.add(start as usize).cast(), length, PROTECTION, flags, fd, start as i64)
             };
             Errno::result(mapped).context("cannot map the saved memory")?;
         }
+        Ok(memory)
     }
 
-    /// Writes each huge page that holds anything, and leaves holes for the rest.
-    ///
-    /// # Safety
-    /// No vCPU or device may run over this memory meanwhile.
-    pub unsafe fn save(&self, file: &File) -> Result<()> {
-        // SAFETY: the mapping is readable, and the caller promises that nothing writes to it.
-        let bytes = unsafe { std::slice::from_raw_parts(self.start, self.bytes as usize) };
-        for (index, block) in bytes.chunks(HUGE_PAGE).enumerate() {
-            if block.chunks(PAGE).any(|page| page != [0; PAGE]) {
-                file.write_all_at(block, (index * HUGE_PAGE) as u64).context("cannot write guest memory")?;
-            }
-        }
-        Ok(())
+    pub fn address(&self) -> u64 {
+        self.start as u64
     }
 }
 
@@ -108,6 +99,8 @@ pub fn release(pages: &VolatileSlice) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::FileExt;
+
     use vm_memory::{Address, Bytes, GuestMemory};
 
     use super::*;
@@ -133,15 +126,15 @@ mod tests {
 
     #[test]
     fn loaded_memory_equals_the_saved_and_never_writes_back() {
-        let (memory, file) = (Memory::new(16 << 20).unwrap(), tempfile::tempfile().unwrap());
-        let address = GuestAddress((6 << 20) + 8);
-        memory.guest.write_obj(7u64, address).unwrap();
-        // SAFETY: no VM uses this memory.
-        unsafe { memory.save(&file) }.unwrap();
-        assert_eq!(lseek(&file, 0, Whence::SeekData), Ok(6 << 20));
+        let (file, address) = (tempfile::tempfile().unwrap(), GuestAddress((6 << 20) + 8));
+        file.set_len(32 << 20).unwrap();
+        [address.0, 20 << 20].into_iter().for_each(|offset| file.write_all_at(&[7], offset).unwrap());
 
-        Memory::load(16 << 20, &file).unwrap().guest.write_obj(9u64, address).unwrap();
-        assert_eq!(Memory::load(16 << 20, &file).unwrap().guest.read_obj::<u64>(address).unwrap(), 7);
-        assert!(Memory::load(4 << 20, &file).is_err());
+        let load = || Memory::load(16 << 20, 32 << 20, &file).unwrap();
+        load().guest.write_obj(9u64, address).unwrap();
+        let read = |address| load().guest.read_obj::<u64>(address).unwrap();
+        assert_eq!([address, GuestAddress((4 << 30) + (4 << 20))].map(read), [7, 7]);
+        assert_eq!(load().mapped, [6 << 20..8 << 20, 20 << 20..22 << 20]);
+        assert!(Memory::load(4 << 20, 4 << 20, &file).is_err() && Memory::load(64 << 20, 32 << 20, &file).is_err());
     }
 }

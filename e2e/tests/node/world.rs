@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tiffin_bare::{BUSYBOX, PYTHON, Sandbox, home, install, layers};
-use tiffin_proto::node::Template;
+use tiffin_proto::monitor::Template;
 use tiffin_vm::{Home, Size, Vm, build_template};
 use tokio::sync::Mutex;
 

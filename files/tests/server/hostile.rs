@@ -10,7 +10,7 @@ use fuse_backend_rs::abi::fuse_abi::{
 };
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
-use tiffin_files::MAX_MESSAGE;
+use tiffin_proto::monitor::MAX_FUSE_MESSAGE;
 use vm_memory::ByteValued;
 
 use crate::world::{READ_ONLY, WRITABLE, World, exchange, frame, receive};
@@ -200,10 +200,10 @@ fn a_monitor_that_stalls_does_not_hold_up_the_shim_and_one_that_overruns_ends_th
     receive(&socket).unwrap();
 
     assert_eq!(
-        exchange(&socket, &[0; MAX_MESSAGE]).map(|reply| decode::<OutHeader>(&reply).error).unwrap(),
+        exchange(&socket, &[0; MAX_FUSE_MESSAGE]).map(|reply| decode::<OutHeader>(&reply).error).unwrap(),
         -libc::ENOSYS
     );
-    socket.write_all(&(MAX_MESSAGE as u32 + 1).to_le_bytes()).unwrap();
+    socket.write_all(&(MAX_FUSE_MESSAGE as u32 + 1).to_le_bytes()).unwrap();
     world.runtime.block_on(world.server.exited());
     assert!(format!("{:#}", world.runtime.block_on(world.server.save()).unwrap_err()).contains("has gone"));
 }

@@ -14,8 +14,9 @@ use anyhow::Result;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
-use tiffin_files::{MAX_MESSAGE, Options, ReadOnly, Server};
+use tiffin_files::{Options, ReadOnly, Server};
 use tiffin_proto::Fd;
+use tiffin_proto::monitor::MAX_FUSE_MESSAGE;
 use tokio::runtime::Runtime;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_tiffin-files");
@@ -66,7 +67,7 @@ impl World {
         mount(Some("shares"), &self.path("guest"), Some("fuse"), MsFlags::empty(), Some(&*options)).unwrap();
         let socket = self.socket.clone();
         std::thread::spawn(move || -> io::Result<()> {
-            let mut request = vec![0; MAX_MESSAGE];
+            let mut request = vec![0; MAX_FUSE_MESSAGE];
             loop {
                 let length = device.read(&mut request)?;
                 let reply = exchange(&socket.lock().unwrap(), &request[..length])?;
@@ -145,7 +146,7 @@ pub fn receive(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
     let mut length = [0; 4];
     socket.read_exact(&mut length)?;
     let mut reply = vec![0; u32::from_le_bytes(length) as usize];
-    assert!(reply.len() <= MAX_MESSAGE);
+    assert!(reply.len() <= MAX_FUSE_MESSAGE);
     socket.read_exact(&mut reply).map(|()| reply)
 }
 

@@ -6,20 +6,22 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, File, TryLockError};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
-use nix::sys::statvfs::statvfs;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
+use tiffin_proto::Fd;
+use tiffin_proto::monitor::Layer;
+use tiffin_store::Budget;
 use tokio::task::spawn_blocking;
-
-use super::Budget;
 
 const IMAGE: &str = "layer.erofs";
 const SOURCE: &str = "source";
+/// Where EROFS has its random UUID.
+const UUID_OFFSET: u64 = 1024 + 48;
 
 pub struct Store {
     directory: PathBuf,
@@ -41,6 +43,12 @@ impl Store {
     pub fn entry(&self, source: &Path) -> Result<Entry> {
         let id = identify(source)?;
         Ok(Entry { folder: self.directory.join(&id), id, source: source.into() })
+    }
+
+    pub fn find(&self, layer_id: &str) -> Option<Layer> {
+        let id = layer_id.split_once('-').filter(|(id, _)| hex::decode(id).is_ok())?.0;
+        let entry = Entry { folder: self.directory.join(id), id: id.into(), source: PathBuf::new() };
+        entry.layer().ok().filter(|layer| layer.id == layer_id)
     }
 
     /// Of the unused layers, keeps those that were used last and fit. Gives the room that is left.
@@ -65,7 +73,7 @@ impl Store {
             }
         }
         unused.sort_by_key(|(file, _)| Reverse(file.modified().ok()));
-        let mut room = budget.allowance(&statvfs(&self.directory)?, unused.iter().map(|(file, _)| file.len()).sum());
+        let mut room = budget.allowance(&self.directory, unused.iter().map(|(file, _)| file.len()).sum())?;
         for (file, folder) in unused {
             match room.checked_sub(file.len()) {
                 Some(left) => room = left,
@@ -81,8 +89,15 @@ impl Entry {
         self.folder.join(IMAGE).exists()
     }
 
+    /// Another conversion of the same directory has other bytes, and so another id.
+    pub fn layer(&self) -> Result<Layer> {
+        let (file, mut uuid) = (self.open()?, [0; 16]);
+        file.read_exact_at(&mut uuid, UUID_OFFSET)?;
+        Ok(Layer { id: format!("{}-{}", self.id, hex::encode(uuid)), file: Fd::new(file) })
+    }
+
     /// Read-only, which is what keeps a guest from writing to it.
-    pub fn open(&self) -> Result<File> {
+    fn open(&self) -> Result<File> {
         let file = File::open(self.folder.join(IMAGE))?;
         file.lock_shared()?;
         mark_used(&file);

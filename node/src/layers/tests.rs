@@ -88,6 +88,17 @@ async fn an_open_layer_is_in_use_even_for_a_new_daemon() {
 }
 
 #[tokio::test]
+async fn a_layer_that_was_converted_anew_does_not_pass_for_the_old_one() {
+    let (cache, sources) = world::<1>();
+    let layers = layers(&cache, 0);
+    let old = layers.get(sources[0].path()).await.unwrap().id;
+    assert!(layers.find(&old).is_some() && layers.find(&format!("./{old}")).is_none());
+    await_kept(&layers, &sources, [false]).await;
+    let _new = layers.get(sources[0].path()).await.unwrap();
+    assert!(layers.find(&old).is_none());
+}
+
+#[tokio::test]
 async fn a_full_disk_keeps_no_unused_layer() {
     let (cache, sources) = world::<1>();
     let mut layers = layers(&cache, u64::MAX);

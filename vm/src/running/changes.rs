@@ -6,24 +6,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tiffin_proto::monitor::*;
-use tiffin_proto::{Fd, guest, node};
+use tiffin_proto::{Fd, guest};
 
 use super::{State, Vm, in_time, open_kvm};
 use crate::disks::{SPARE, TopLayer};
 
-/// A freeze sends two descriptors for each in one message.
-const MAX_DISKS: usize = 100;
-
 impl Vm {
     /// Attaches those that the guest does not have yet, and says where each lies on the image device.
-    pub async fn attach(&self, layers: Vec<node::Layer>) -> Result<Vec<guest::Layer>> {
+    pub async fn attach(&self, layers: Vec<Layer>) -> Result<Vec<guest::Layer>> {
         let mut state = self.state.lock().await;
         let mut placed = Vec::new();
-        for node::Layer { id, file } in layers {
-            let length = rustix::fs::fstat(&file)?.st_size as u64;
+        for layer in layers {
+            let length = rustix::fs::fstat(&layer.file)?.st_size as u64;
             ensure!(length <= IMAGE_SLOT_BYTES, "an image layer is larger than {} GiB", IMAGE_SLOT_BYTES >> 30);
-            let known = state.inventory.layers.len();
-            let slot = slot_of(&mut state.inventory.layers, id, IMAGE_SLOTS, "different image layers")?;
+            let (known, file) = (state.inventory.layers.len(), layer.file.clone());
+            let slot = slot_of(&mut state.inventory.layers, layer, |it| &it.id, IMAGE_SLOTS, "different image layers")?;
             if usize::from(slot) == known {
                 state.change(Change::AddImage { slot, file }).await?;
             }
@@ -37,7 +34,7 @@ impl Vm {
         let length = device.seek(SeekFrom::End(0))?;
         ensure!(length <= VOLUME_SLOT_BYTES, "it is larger than {} TiB", VOLUME_SLOT_BYTES >> 40);
         let mut state = self.state.lock().await;
-        let slot = slot_of(&mut state.inventory.volumes, name.into(), VOLUME_SLOTS, "block devices")?;
+        let slot = slot_of(&mut state.inventory.volumes, name.into(), |it| it, VOLUME_SLOTS, "block devices")?;
         state.change(Change::SetVolume { slot, device: Fd::new(device) }).await?;
         in_time(self.agent.add_volume(guest::Layer { slot, offset: u64::from(slot) * VOLUME_SLOT_BYTES, length })).await
     }
@@ -74,13 +71,9 @@ impl Vm {
         state.change(Change::RemoveDisk { slot }).await
     }
 
-    pub async fn size(&self) -> Size {
-        self.state.lock().await.inventory.size
-    }
-
     /// The size after [`Self::grow`]. A VM never shrinks.
     pub async fn grown(&self, wanted: Size) -> Size {
-        grown(self.size().await, wanted)
+        grown(self.state.lock().await.inventory.size, wanted)
     }
 
     pub async fn grow(&self, wanted: Size) -> Result<()> {
@@ -104,12 +97,12 @@ impl State {
     }
 }
 
-/// Finds `name` in the list, or adds it.
-fn slot_of(names: &mut Vec<String>, name: String, most: u8, things: &str) -> Result<u8> {
-    let slot = names.iter().position(|known| *known == name).unwrap_or(names.len());
+/// Finds the one of this name in the list, or adds it.
+fn slot_of<T>(list: &mut Vec<T>, new: T, name: fn(&T) -> &str, most: u8, things: &str) -> Result<u8> {
+    let slot = list.iter().position(|known| name(known) == name(&new)).unwrap_or(list.len());
     ensure!(slot < most.into(), "a pod can have at most {most} {things}");
-    if slot == names.len() {
-        names.push(name);
+    if slot == list.len() {
+        list.push(new);
     }
     Ok(slot as u8)
 }

@@ -53,7 +53,7 @@ mod tests {
 
     #[test]
     fn the_largest_table_sums_to_zero_and_fits_its_kib() {
-        let bytes = build(crate::cpu::MAX_VCPUS);
+        let bytes = build(tiffin_proto::monitor::MAX_VCPUS);
         let (pointer, table) = bytes.split_at(POINTER_BYTES as usize);
         assert_eq!((checksum(pointer), checksum(table)), (0, 0));
         assert_eq!(usize::from(u16::from_le_bytes([table[4], table[5]])), table.len());

@@ -1,10 +1,12 @@
 //! Reads and writes all of a vCPU's state. The order of the calls matters in both directions.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::*;
-use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
+/// Nodes calibrate their counters anew at each boot. A guest's clock is kept right across so small a difference.
+const TSC_TOLERANCE_PPM: u64 = 1000;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const MISC_ENABLE: u32 = 0x1a0;
 
@@ -43,6 +45,8 @@ const MSRS: &[u32] = &[
 pub struct Vcpu {
     pub fd: VcpuFd,
     cpuid: CpuId,
+    /// The rate of the time-stamp counter, as the guest has measured it.
+    tsc_khz: u32,
     /// Those of [`MSRS`] that this host has.
     msrs: Msrs,
 }
@@ -50,6 +54,7 @@ pub struct Vcpu {
 #[derive(Serialize, Deserialize)]
 pub struct VcpuState {
     cpuid: CpuId,
+    tsc_khz: u32,
     run_state: kvm_mp_state,
     msrs: Msrs,
     registers: kvm_regs,
@@ -83,7 +88,7 @@ impl Vcpu {
                 msrs.push(one.as_slice()[0])?;
             }
         }
-        Ok(Self { fd, cpuid, msrs })
+        Ok(Self { tsc_khz: fd.get_tsc_khz()?, fd, cpuid, msrs })
     }
 
     /// Every vCPU of the VM has to be parked, or an interrupt between two of them could be lost.
@@ -96,6 +101,7 @@ impl Vcpu {
         all_done(&msrs, read)?;
         Ok(VcpuState {
             cpuid: self.cpuid.clone(),
+            tsc_khz: self.tsc_khz,
             run_state,
             msrs,
             registers: self.fd.get_regs()?,
@@ -110,6 +116,7 @@ impl Vcpu {
 
     pub fn restore(vm: &VmFd, id: u8, state: &VcpuState) -> Result<Self> {
         let fd = vm.create_vcpu(id.into()).context("cannot create a vCPU")?;
+        keep_tsc_rate(vm, &fd, state.tsc_khz)?;
         fd.set_cpuid2(&state.cpuid)?;
         fd.set_mp_state(state.run_state)?;
         fd.set_regs(&state.registers)?;
@@ -125,8 +132,27 @@ impl Vcpu {
         all_done(&state.msrs, fd.set_msrs(&state.msrs)?)?;
         // Last, because setting the registers clears pending exceptions.
         fd.set_vcpu_events(&state.events)?;
-        Ok(Self { fd, cpuid: state.cpuid.clone(), msrs: state.msrs.clone() })
+        Ok(Self { fd, cpuid: state.cpuid.clone(), tsc_khz: state.tsc_khz, msrs: state.msrs.clone() })
     }
+}
+
+impl VcpuState {
+    pub fn check_needs(&self, kvm: &Kvm, count: u8) -> Result<()> {
+        super::needs::check(&self.cpuid, &super::cpuid::for_vcpu(kvm, 0, count)?)
+    }
+}
+
+fn keep_tsc_rate(vm: &VmFd, vcpu: &VcpuFd, khz: u32) -> Result<()> {
+    let own = vcpu.get_tsc_khz()?;
+    if own != khz {
+        let is_near = u64::from(own.abs_diff(khz)) * 1_000_000 <= u64::from(own) * TSC_TOLERANCE_PPM;
+        let is_scaled = khz > 0 && vm.check_extension(Cap::TscControl) && vcpu.set_tsc_khz(khz).is_ok();
+        ensure!(
+            is_scaled || is_near,
+            "its TSC ran at {khz} kHz, and this node's, at {own} kHz, cannot be scaled to that"
+        );
+    }
+    Ok(())
 }
 
 /// KVM stops at the first register that it refuses, and only says how far it got.

@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FallocateFlags, fallocate};
-use tiffin_proto::monitor::{DISK_SLOT_BYTES, DISK_SLOTS};
+use tiffin_proto::monitor::{DISK_SLOT_BYTES, DISK_SLOTS, Holder};
+use tiffin_proto::sparse::data_ranges;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_DISCARD;
 
 use super::{BLOCK, Disk};
@@ -19,8 +21,8 @@ use crate::virtio::Buffers;
 
 type LayerId = u16;
 
-/// Holds every block that no other layer does.
-const BASE: LayerId = 0;
+/// In place of a layer, for a block that reads as zeros.
+const NONE: LayerId = 0;
 const BLOCKS_PER_PAGE: u64 = 2048;
 /// Bounds the open files of a VM that is frozen again and again.
 const MAX_LAYERS: usize = 32;
@@ -35,21 +37,26 @@ pub struct Layered {
 
 struct Layer {
     file: File,
-    /// How many blocks it holds. Not counted for the base.
+    /// How many blocks it holds.
     blocks: u64,
+    is_loaded: bool,
 }
 
 impl Layered {
-    /// Until the first [`Self::push`], writes go to `base`.
-    pub fn new(base: File) -> Self {
-        let layers = [(BASE, Layer { file: base, blocks: 0 })].into();
-        Self { layers, top: BASE, limit: DISK_SLOT_BYTES, map: BTreeMap::new() }
+    /// Until the first [`Self::push`], writes go to `file`.
+    pub fn new(file: File, is_loaded: bool) -> Result<Self> {
+        ensure!(file.metadata()?.len() <= DISK_SLOT_BYTES, "a disk is larger than its slot");
+        let (data, top) = (data_ranges(&file, BLOCK)?, NONE + 1);
+        let layers = [(top, Layer { file, blocks: 0, is_loaded })].into();
+        let mut disk = Self { layers, top, limit: DISK_SLOT_BYTES, map: BTreeMap::new() };
+        data.into_iter().for_each(|range| disk.assign(range.start / BLOCK..range.end / BLOCK, top));
+        Ok(disk)
     }
 
     /// Swaps the top layer's file for the same one, opened read-only.
     pub fn seal(&mut self, read_only: File) {
         self.layers.entry(self.top).and_modify(|top| top.file = read_only);
-        let sealed = std::mem::replace(&mut self.top, BASE);
+        let sealed = std::mem::replace(&mut self.top, NONE);
         self.close_if_unused(sealed);
     }
 
@@ -58,17 +65,28 @@ impl Layered {
         self.limit = limit;
         self.top =
             (1..=LayerId::MAX).find(|id| !self.layers.contains_key(id)).context("the disk has too many layers")?;
-        self.layers.insert(self.top, Layer { file, blocks: 0 });
+        self.layers.insert(self.top, Layer { file, blocks: 0, is_loaded: false });
         Ok(())
     }
 
-    pub fn is_one_file(&self) -> bool {
-        self.layers.len() == 1
+    /// Which layer holds each range that is not zeros.
+    pub fn describe(&self) -> Vec<(Range<u64>, Holder)> {
+        let mut runs = Vec::<(Range<u64>, Holder)>::new();
+        for (page, holders) in &self.map {
+            let mut end = page * BLOCKS_PER_PAGE * BLOCK;
+            for run in holders.chunk_by(LayerId::eq) {
+                let start = end;
+                end += run.len() as u64 * BLOCK;
+                let Some(layer) = self.layers.get(&run[0]) else { continue };
+                runs.push((start..end, Holder { fd: layer.file.as_raw_fd(), is_loaded: layer.is_loaded }));
+            }
+        }
+        runs
     }
 
     /// Copies the smallest sealed layer into the top one if there are too many.
     pub fn compact(&mut self) -> io::Result<()> {
-        let sealed = self.layers.iter().filter(|(id, _)| ![BASE, self.top].contains(id));
+        let sealed = self.layers.iter().filter(|(id, _)| **id != self.top);
         let smallest = sealed.min_by_key(|(_, layer)| layer.blocks).filter(|_| self.layers.len() > MAX_LAYERS);
         let Some((&smallest, _)) = smallest else { return Ok(()) };
         let mut buffer = [0; BLOCK as usize];
@@ -85,7 +103,7 @@ impl Layered {
     }
 
     fn holder(&self, block: u64) -> LayerId {
-        self.map.get(&(block / BLOCKS_PER_PAGE)).map_or(BASE, |page| page[(block % BLOCKS_PER_PAGE) as usize])
+        self.map.get(&(block / BLOCKS_PER_PAGE)).map_or(NONE, |page| page[(block % BLOCKS_PER_PAGE) as usize])
     }
 
     fn assign(&mut self, blocks: Range<u64>, holder: LayerId) {
@@ -94,17 +112,17 @@ impl Layered {
             if before == holder {
                 continue;
             }
-            let page = self.map.entry(block / BLOCKS_PER_PAGE).or_insert_with(|| Box::new([BASE; _]));
+            let page = self.map.entry(block / BLOCKS_PER_PAGE).or_insert_with(|| Box::new([NONE; _]));
             page[(block % BLOCKS_PER_PAGE) as usize] = holder;
-            self.layers.entry(holder).and_modify(|layer| layer.blocks += u64::from(holder != BASE));
-            self.layers.entry(before).and_modify(|layer| layer.blocks -= u64::from(before != BASE));
+            self.layers.entry(holder).and_modify(|layer| layer.blocks += 1);
+            self.layers.entry(before).and_modify(|layer| layer.blocks -= 1);
             self.close_if_unused(before);
         }
     }
 
     /// Sealed files have no names, so the last VM to close one frees its space.
     fn close_if_unused(&mut self, id: LayerId) {
-        if id != BASE && id != self.top && self.layers[&id].blocks == 0 {
+        if id != self.top && self.layers.get(&id).is_some_and(|layer| layer.blocks == 0) {
             self.layers.remove(&id);
         }
     }
@@ -121,7 +139,11 @@ impl Disk for Layered {
         while block < end {
             let holder = self.holder(block);
             let run = (block..end).take_while(|&next| self.holder(next) == holder).count();
-            into.take(run * BLOCK as usize).read_all_at(&self.layers[&holder].file, block * BLOCK)?;
+            let mut buffers = into.take(run * BLOCK as usize);
+            match self.layers.get(&holder) {
+                Some(layer) => buffers.read_all_at(&layer.file, block * BLOCK)?,
+                None => buffers.zero(),
+            }
             block += run as u64;
         }
         Ok(())
@@ -140,30 +162,28 @@ impl Disk for Layered {
     fn discard(&mut self, offset: u64, bytes: u64) -> io::Result<()> {
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         fallocate(&self.layers[&self.top].file, punch, offset as i64, bytes as i64)?;
-        self.assign(offset / BLOCK..(offset + bytes) / BLOCK, BASE);
+        self.assign(offset / BLOCK..(offset + bytes) / BLOCK, NONE);
         Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
-
     use super::*;
 
     /// Straddles two pages of the map.
     const FIRST: u64 = BLOCKS_PER_PAGE - 100;
     const BLOCKS: usize = 200;
 
-    /// A disk, and the byte that fills each of its blocks; `None` after a discard.
-    struct Modelled(Layered, [Option<u8>; BLOCKS]);
+    /// A disk, and the byte that fills each of its blocks.
+    struct Modelled(Layered, [u8; BLOCKS]);
 
     impl Modelled {
         /// What `fork()` and a thaw do.
         fn fork(&mut self) -> Self {
             let disk = &mut self.0;
             disk.seal(File::open(format!("/proc/self/fd/{}", disk.layers[&disk.top].file.as_raw_fd())).unwrap());
-            let copy = |layer: &Layer| Layer { file: layer.file.try_clone().unwrap(), blocks: layer.blocks };
+            let copy = |layer: &Layer| Layer { file: layer.file.try_clone().unwrap(), ..*layer };
             let layers = disk.layers.iter().map(|(id, layer)| (*id, copy(layer))).collect();
             let mut clone = Layered { layers, map: disk.map.clone(), ..*disk };
             for disk in [disk, &mut clone] {
@@ -178,14 +198,22 @@ mod tests {
             let mut bytes = vec![0xff; BLOCKS * BLOCK as usize];
             self.0.read(FIRST * BLOCK, bytes.as_mut_slice().into()).unwrap();
             for (block, expected) in bytes.chunks(BLOCK as usize).zip(self.1) {
-                assert!(expected.is_none_or(|byte| block == [byte; BLOCK as usize]));
+                assert!(block == [expected; BLOCK as usize]);
             }
+            let mut described = [0; BLOCKS];
+            for (range, holder) in self.0.describe() {
+                let file = File::open(format!("/proc/self/fd/{}", holder.fd)).unwrap();
+                for offset in range.step_by(BLOCK as usize) {
+                    file.read_exact_at(&mut described[(offset / BLOCK - FIRST) as usize..][..1], offset).unwrap();
+                }
+            }
+            assert_eq!(described, self.1);
         }
     }
 
     #[test]
     fn v3_a_top_layer_stops_at_its_limit_until_blocks_are_discarded() {
-        let mut disk = Layered::new(tempfile::tempfile().unwrap());
+        let mut disk = Layered::new(tempfile::tempfile().unwrap(), false).unwrap();
         disk.push(tempfile::tempfile().unwrap(), BLOCK).unwrap();
         let write = |disk: &mut Layered, block| disk.write(block * BLOCK, &mut [1; 4096].as_mut_slice().into()).is_ok();
         assert_eq!([0, 1, 2].map(|block| write(&mut disk, block)), [true, true, false]);
@@ -197,8 +225,8 @@ mod tests {
     fn every_relative_reads_only_its_own_history() {
         let mut rng = fastrand::Rng::with_seed(7);
         let base = tempfile::tempfile().unwrap();
-        base.set_len(1 << 30).unwrap();
-        let mut family = vec![Modelled(Layered::new(base), [Some(0); BLOCKS])];
+        base.write_all_at(&[1; BLOCK as usize], FIRST * BLOCK).unwrap();
+        let mut family = vec![Modelled(Layered::new(base, true).unwrap(), std::array::from_fn(|n| u8::from(n == 0)))];
         let mut most_layers = 0;
         for _ in 0..3000 {
             let member = rng.usize(..family.len());
@@ -212,12 +240,12 @@ mod tests {
                 }
                 4 => {
                     disk.0.discard(offset, bytes as u64).unwrap();
-                    disk.1[first..first + count].fill(None);
+                    disk.1[first..first + count].fill(0);
                 }
                 _ => {
                     let byte = rng.u8(1..);
                     disk.0.write(offset, &mut vec![byte; bytes].as_mut_slice().into()).unwrap();
-                    disk.1[first..first + count].fill(Some(byte));
+                    disk.1[first..first + count].fill(byte);
                 }
             }
             if family.len() > 4 {

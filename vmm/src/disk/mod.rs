@@ -31,7 +31,6 @@ pub trait Disk: Send {
         Err(io::ErrorKind::ReadOnlyFilesystem.into())
     }
 
-    /// What the range holds afterwards is unspecified.
     fn discard(&mut self, _offset: u64, _bytes: u64) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }

@@ -9,11 +9,11 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, ensure};
 use tiffin_proto::guest::{SHARES_TAG, split_frame};
+use tiffin_proto::monitor::MAX_FUSE_MESSAGE;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::{Buffers, Cause, Description, Device, Ring};
 
-const MAX_MESSAGE_BYTES: usize = (1 << 20) + (8 << 10);
 const MAX_CALLS: usize = 16;
 const TAG_BYTES: usize = 36;
 
@@ -51,7 +51,7 @@ impl Files {
                 && let Some(mut chain) = ring.pop()?
             {
                 let length = chain.readable.len();
-                ensure!(length <= MAX_MESSAGE_BYTES, "a request has {length} bytes");
+                ensure!(length <= MAX_FUSE_MESSAGE, "a request has {length} bytes");
                 let mut message = vec![0; size_of::<u32>() + length];
                 let (header, body) = message.split_at_mut(size_of::<u32>());
                 header.copy_from_slice(&(length as u32).to_le_bytes());
@@ -75,13 +75,13 @@ impl Files {
     }
 
     fn receive(&mut self, rings: &mut [Ring]) -> Result<()> {
-        let most = self.calls.len() * (size_of::<u32>() + MAX_MESSAGE_BYTES);
+        let most = self.calls.len() * (size_of::<u32>() + MAX_FUSE_MESSAGE);
         match (&self.server).take(most.saturating_sub(self.received.len()) as u64).read_to_end(&mut self.received) {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
             _ => {}
         }
         let mut rest = &*self.received;
-        while let Some(reply) = split_frame(&mut rest, MAX_MESSAGE_BYTES)?
+        while let Some(reply) = split_frame(&mut rest, MAX_FUSE_MESSAGE)?
             && let Some(mut call) = self.calls.pop_front()
         {
             rings[call.queue].complete(&[(call.head, call.reply.put(reply))])?;

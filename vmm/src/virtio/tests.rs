@@ -109,7 +109,7 @@ impl<D: Device> Driver<D> {
 }
 
 fn disk() -> Block<Layered> {
-    first_slot(Layered::new)
+    first_slot(|file| Layered::new(file, false).unwrap())
 }
 
 fn first_slot<D>(disk: fn(std::fs::File) -> D) -> Block<D> {

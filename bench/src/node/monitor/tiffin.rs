@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::future::try_join_all;
 use tiffin_bare::{CONTAINER, adopt, container, install, layers, start};
-use tiffin_proto::node::{Layer, Template};
+use tiffin_proto::monitor::{Layer, Template};
 use tiffin_vm::agent::{Agent, Process};
 use tiffin_vm::{Frozen, Home, build_settled_template};
 

@@ -1,0 +1,197 @@
+//! This node's snapshots: taking them, and making pods of them again.
+
+mod archives;
+mod resource;
+pub mod restore;
+mod unpacked;
+mod warm;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
+use kube::api::ObjectMeta;
+use tiffin_proto::node::PodRef;
+use tiffin_proto::shim::{self, Bequest, Choice, Request};
+use tiffin_store::{Budget, Description, Snapshot, Store};
+use tiffin_vm::Frozen;
+use tiffin_vm::snapshot::{Base, add_file};
+use tokio::sync::Semaphore;
+
+pub use self::archives::{checkpoint, expect, export, import};
+pub use self::resource::{collect, follow};
+use self::unpacked::Unpacked;
+use self::warm::{Kept, Warm};
+use crate::budget;
+
+/// The part with the state of the file server.
+const FILES: &str = "files";
+/// Each uses several cores.
+const WRITES_AT_ONCE: usize = 2;
+/// How many snapshots are remembered for their image layers.
+const RECENT: usize = 16;
+/// It has to fit the Snapshot's status.
+const MAX_TEMPLATE_BYTES: usize = 512 << 10;
+
+#[derive(clap::Args)]
+#[group(id = "snapshots")]
+pub struct Options {
+    /// The most disk space for snapshots.
+    #[arg(long, env = "TIFFIN_SNAPSHOT_BUDGET", value_name = "SIZE", default_value = "50Gi", value_parser = budget::parse)]
+    snapshot_budget: Budget,
+}
+
+pub struct Snapshots {
+    store: Store,
+    warm: Warm,
+    unpacked: Unpacked,
+    writes: Semaphore,
+    /// By pod. Its next snapshot waits for the present one, and builds on it.
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    /// With their namespaces, the newest first.
+    recent: Mutex<VecDeque<(String, Snapshot)>>,
+    /// The ids that someone is working on.
+    busy: Arc<Mutex<HashSet<String>>>,
+    /// What the next sandbox of each of these pods starts from.
+    expected: Mutex<HashMap<String, Snapshot>>,
+}
+
+impl Snapshots {
+    pub fn open(directory: &Path, Options { snapshot_budget }: Options) -> Result<Self> {
+        let (warm, turns, recent, busy, expected) = Default::default();
+        let (store, unpacked) = (Store::open(directory, snapshot_budget)?, Unpacked::new(snapshot_budget));
+        Ok(Self { store, warm, unpacked, writes: Semaphore::new(WRITES_AT_ONCE), turns, recent, busy, expected })
+    }
+
+    pub fn expected(&self, pod_uid: &str) -> Option<Snapshot> {
+        self.expected.lock().unwrap().get(pod_uid).cloned()
+    }
+
+    /// Lets go of the frozen states and the unpacked files that are no longer worth their room.
+    pub async fn keep_tidy(&self) {
+        tokio::join!(self.warm.keep_tidy(), self.unpacked.keep_tidy());
+    }
+
+    /// Freezes a pod, and writes it while it runs on. Dropping the call cancels it.
+    async fn take(
+        &self,
+        id: &str,
+        pod: &PodRef,
+        spec: Option<&Pod>,
+        containers: Choice,
+        keep: bool,
+    ) -> Result<Snapshot> {
+        let template = spec.map(template).transpose()?;
+        let _turn = self.turn(&pod.uid).lock_owned().await;
+        let request = Request::Snapshot { uid: pod.uid.clone(), containers };
+        let (Bequest { machine, inheritance, files }, shim) = shim::ask(&pod.namespace, &pod.name, &request).await?;
+        let (taken_at, mut state) = (SystemTime::now(), Frozen::receive(machine, None).await?);
+
+        let (_slot, cancel) = (self.writes.acquire().await?, Cancel::default());
+        let (base, others) = (self.base(pod, &state).await, self.recent_in(&pod.namespace));
+        let (mut draft, machine) = state.save(self.store.begin(&pod.namespace, cancel.flag())?, base, others).await?;
+        let description =
+            Description { pod: pod.clone(), template, taken_at, quiet: state.is_quiet(), machine, inheritance };
+        let (id, server) = (id.to_owned(), files.clone());
+        let snapshot = blocking(move || {
+            server.iter().try_for_each(|server| add_file(&mut draft, FILES, server, None))?;
+            draft.commit(&id, description)
+        });
+        let snapshot = snapshot.await?;
+        if keep {
+            let mut recent = self.recent.lock().unwrap();
+            recent.push_front((pod.namespace.clone(), snapshot.clone()));
+            recent.truncate(RECENT);
+            self.warm.keep(&pod.uid, Kept::new(snapshot.clone(), state, files, shim));
+        }
+        Ok(snapshot)
+    }
+
+    async fn base(&self, pod: &PodRef, state: &Frozen) -> Option<Base> {
+        if let Some(base) = self.warm.base(&pod.uid, state).await {
+            return Some(base);
+        }
+        Some(Base { snapshot: self.get(&pod.namespace, state.loaded_from()?).await.ok()??, state: None })
+    }
+
+    async fn get(&self, namespace: &str, id: &str) -> Result<Option<Snapshot>> {
+        let (store, namespace, id) = (self.store.clone(), namespace.to_owned(), id.to_owned());
+        blocking(move || store.get(&namespace, &id)).await
+    }
+
+    /// Pods that run from it keep their files.
+    fn remove(&self, namespace: &str, id: &str) -> impl Future<Output = Result<()>> + use<> {
+        self.warm.forget(id);
+        self.unpacked.forget(id);
+        let (store, namespace, id) = (self.store.clone(), namespace.to_owned(), id.to_owned());
+        blocking(move || store.remove(&namespace, &id))
+    }
+
+    /// `None` if someone else has it.
+    fn claim(&self, id: &str) -> Option<Claim> {
+        self.busy.lock().unwrap().insert(id.into()).then(|| Claim { id: id.into(), busy: self.busy.clone() })
+    }
+
+    fn turn(&self, pod_uid: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = self.turns.lock().unwrap();
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(pod_uid).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(pod_uid.into(), Arc::downgrade(&turn));
+        turn
+    }
+
+    fn recent_in(&self, namespace: &str) -> Vec<Snapshot> {
+        self.recent.lock().unwrap().iter().filter(|(its, _)| its == namespace).map(|(_, it)| it.clone()).collect()
+    }
+}
+
+/// Keeps all other work, and the collector, off a snapshot.
+struct Claim {
+    id: String,
+    busy: Arc<Mutex<HashSet<String>>>,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.busy.lock().unwrap().remove(&self.id);
+    }
+}
+
+/// Stops the store's work when it is dropped.
+#[derive(Default)]
+struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    fn flag(&self) -> Arc<AtomicBool> {
+        self.0.clone()
+    }
+}
+
+impl Drop for Cancel {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The work begins at once, and goes on if its result is dropped.
+fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> impl Future<Output = Result<T>> {
+    let task = tokio::task::spawn_blocking(work);
+    async { task.await? }
+}
+
+fn template(pod: &Pod) -> Result<String> {
+    let ObjectMeta { labels, annotations, .. } = pod.metadata.clone();
+    let spec = pod.spec.clone().map(|spec| PodSpec { ephemeral_containers: None, ..spec });
+    let metadata = Some(ObjectMeta { labels, annotations, ..Default::default() });
+    let json = serde_json::to_string(&PodTemplateSpec { metadata, spec })?;
+    parse_template(&json).map(|_| json)
+}
+
+fn parse_template(json: &str) -> Result<PodTemplateSpec> {
+    ensure!(json.len() <= MAX_TEMPLATE_BYTES, "its pod's spec is larger than {} KiB", MAX_TEMPLATE_BYTES >> 10);
+    serde_json::from_str(json).context("its pod's spec is damaged")
+}

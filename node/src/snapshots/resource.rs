@@ -1,0 +1,174 @@
+//! Does what this node's Snapshot resources ask for, and keeps their status true.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kube::{Resource, ResourceExt};
+use serde_json::{Value, json};
+use tiffin_api::Snapshot;
+use tiffin_api::snapshot::{Contents, Phase, Source};
+use tiffin_proto::node::PodRef;
+use tiffin_proto::shim::Choice;
+use tokio::time::{sleep, timeout};
+
+use super::blocking;
+use crate::Node;
+
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(2);
+const CONFLICTS: usize = 5;
+
+pub async fn follow(node: &Arc<Node>) {
+    let mut changes = node.cluster.changes();
+    loop {
+        for resource in node.cluster.cached_snapshots().into_iter().filter(|it| needs_work(it, &node.name)) {
+            let Some(claim) = node.snapshots.claim(&id(&resource)) else { continue };
+            let node = node.clone();
+            tokio::spawn(async move {
+                if let Err(error) = reconcile(&node, &resource).await {
+                    eprintln!("Snapshot {}/{}: {error:#}", namespace(&resource), resource.name_any());
+                    sleep(LOOK_AGAIN_AFTER).await;
+                }
+                drop(claim);
+            });
+        }
+        let _ = timeout(LOOK_AGAIN_AFTER, changes.changed()).await;
+    }
+}
+
+fn needs_work(resource: &Snapshot, node: &String) -> bool {
+    let is_here = resource.status.as_ref().is_some_and(|status| status.nodes.contains(node));
+    let is_due =
+        matches!((resource.phase().0, &resource.spec.source), (Phase::Pending, Source::Pod(_)) | (Phase::Writing, _));
+    is_here && (is_due || is_deleted(resource))
+}
+
+/// The resource may be out of date. Then no change to its status takes effect.
+async fn reconcile(node: &Node, resource: &Snapshot) -> Result<()> {
+    let (namespace, id) = (namespace(resource), id(resource));
+    if is_deleted(resource) {
+        node.snapshots.remove(&namespace, &id).await?;
+        return advance(node, resource, json!({"nodes": []})).await.map(drop);
+    }
+    if resource.phase().0 == Phase::Writing {
+        let found = node.snapshots.get(&namespace, &id).await;
+        let found = found.and_then(|found| found.context("tiffin-node stopped while it was being written"));
+        return conclude(node, resource, &found).await;
+    }
+    let found = resource.status.as_ref().and_then(|status| status.source.clone()).context("it has no source")?;
+    let pod = PodRef { namespace, name: found.pod, uid: found.uid };
+    let take = async {
+        let spec = node.cluster.pod(&pod).await?.context("it is gone")?;
+        let snapshot = node.snapshots.take(&id, &pod, Some(&spec), Choice::Declared, true).await?;
+        if let Err(error) = node.ledger.set_parent(&pod.uid, &resource.name_any()) {
+            eprintln!("{error:#}");
+        }
+        anyhow::Ok(snapshot)
+    };
+    let take = async { take.await.with_context(|| format!("cannot take a snapshot of pod {:?}", pod.name)) };
+    write(node, resource, node.ledger.parent(&pod.uid), take).await
+}
+
+/// Takes a pending Snapshot through `work` to its end. Its deletion cancels that.
+pub(super) async fn write(
+    node: &Node,
+    resource: &Snapshot,
+    parent: Option<String>,
+    work: impl Future<Output = Result<tiffin_store::Snapshot>>,
+) -> Result<()> {
+    ensure!(resource.phase().0 == Phase::Pending, "it has been written before");
+    let conditions = Phase::Writing.conditions(format!("node {} is writing it", node.name));
+    let resource = advance(node, resource, json!({"conditions": conditions, "parent": parent})).await?;
+    let written = tokio::select! {
+        written = work => written,
+        () = deletion(node, &resource) => Err(anyhow!("it was deleted while it was being written")),
+    };
+    conclude(node, &resource, &written).await.and(written.map(drop))
+}
+
+async fn conclude(node: &Node, resource: &Snapshot, written: &Result<tiffin_store::Snapshot>) -> Result<()> {
+    let (phase, kind, message, mut status) = match written {
+        Ok(snapshot) => {
+            let description = snapshot.description();
+            let contents = Contents {
+                size: Some(snapshot.size()),
+                stored_bytes: Some(snapshot.added_bytes()),
+                parent: resource.status.as_ref().and_then(|status| status.contents.parent.clone()),
+                volumes_left_out: description.inheritance.volumes.keys().cloned().collect(),
+                digest: Some(snapshot.digest()),
+                template: description.template.as_deref().map(serde_json::from_str).transpose()?,
+            };
+            (Phase::Stored, "Normal", format!("it is stored on node {}", node.name), json!(contents))
+        }
+        Err(error) => (Phase::Failed, "Warning", format!("{error:#}"), json!({})),
+    };
+    status["conditions"] = json!(phase.conditions(&message));
+    advance(node, resource, status).await?;
+    node.cluster.announce(resource.object_ref(&()), kind, format!("{phase:?}"), message);
+    Ok(())
+}
+
+/// Changes the status, unless the Snapshot has left the phase that it was seen in.
+async fn advance(node: &Node, seen: &Snapshot, status: Value) -> Result<Snapshot> {
+    let is_conflict =
+        |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 409);
+    let mut patched = node.cluster.patch_status(seen, &status).await;
+    for _ in 0..CONFLICTS {
+        if !patched.as_ref().is_err_and(is_conflict) {
+            break;
+        }
+        let now = node.cluster.fetch_snapshot(&namespace(seen), &seen.name_any()).await?;
+        ensure!((id(&now), now.phase().0) == (id(seen), seen.phase().0), "it has moved on");
+        patched = node.cluster.patch_status(&now, &status).await;
+    }
+    patched.context("cannot update its status")
+}
+
+async fn deletion(node: &Node, resource: &Snapshot) {
+    let mut changes = node.cluster.changes();
+    let cached = || node.cluster.cached_snapshot(&namespace(resource), &resource.name_any());
+    while !cached().is_some_and(|now| id(&now) == id(resource) && is_deleted(&now)) {
+        // The sender lives as long as the node.
+        let _ = changes.changed().await;
+    }
+}
+
+/// Removes the data that no Snapshot names, and fails the Snapshots whose data is gone.
+pub async fn collect(node: &Node) -> Result<()> {
+    // In this order, a Snapshot that is being written shows as neither.
+    let (resources, store) = (node.cluster.cached_snapshots(), node.snapshots.store.clone());
+    let mut stored = blocking(move || store.collect().and_then(|()| store.list())).await?;
+    let ids: HashSet<_> = stored.iter().map(|(_, id)| id.clone()).collect();
+    for lost in resources.iter().filter(|it| it.phase().0 == Phase::Stored && !is_deleted(it) && !ids.contains(&id(it)))
+    {
+        let now = node.cluster.cached_snapshot(&namespace(lost), &lost.name_any());
+        if now.is_some_and(|now| !is_deleted(&now)) {
+            conclude(node, lost, &Err(anyhow!("its data is missing from the node's disk"))).await?;
+        }
+    }
+    let named: HashSet<_> = resources.iter().map(|resource| id(resource)).collect();
+    stored.retain(|(_, id)| !named.contains(id));
+    if !stored.is_empty() {
+        // The cache may lag, so the API server has the last word.
+        let named: HashSet<_> = node.cluster.fetch_snapshot_uids().await?.into_iter().collect();
+        for (namespace, id) in stored.iter().filter(|(_, id)| !named.contains(id)) {
+            if let Some(_claim) = node.snapshots.claim(id) {
+                node.snapshots.remove(namespace, id).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn id(resource: &Snapshot) -> String {
+    resource.uid().unwrap_or_default()
+}
+
+fn namespace(resource: &Snapshot) -> String {
+    resource.namespace().unwrap_or_default()
+}
+
+fn is_deleted(resource: &Snapshot) -> bool {
+    resource.metadata.deletion_timestamp.is_some()
+}

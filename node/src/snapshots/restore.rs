@@ -1,0 +1,82 @@
+//! Finds the snapshot that a pod names, and checks that the pod may have it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::PodSpec;
+use kube::ResourceExt;
+use tiffin_api::snapshot::Phase;
+use tiffin_proto::monitor::Size;
+use tiffin_proto::node::PodRef;
+use tiffin_proto::shim::{Bequest, Machine};
+use tiffin_store::Snapshot;
+use tokio::time::{Instant, sleep};
+
+use super::parse_template;
+use crate::size::Demand;
+use crate::{Node, refusals};
+
+/// How long a pod waits for a snapshot that is being written, before the kubelet has to try again.
+const PATIENCE: Duration = Duration::from_secs(30);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+
+/// The stored snapshot of this name in the pod's namespace, and with this uid if one is given.
+pub async fn find(node: &Node, pod: &PodRef, name: &str, uid: Option<&str>) -> Result<Snapshot> {
+    let is_meant = |resource: &tiffin_api::Snapshot| uid.is_none_or(|uid| resource.uid().as_deref() == Some(uid));
+    let give_up = Instant::now() + PATIENCE;
+    let resource = loop {
+        let cached = node.cluster.cached_snapshot(&pod.namespace, name);
+        let resource = match cached.filter(|it| it.phase().0 == Phase::Stored && is_meant(it)) {
+            Some(resource) => resource,
+            None => node.cluster.fetch_snapshot(&pod.namespace, name).await?,
+        };
+        ensure!(is_meant(&resource), "another Snapshot has taken its name");
+        ensure!(resource.metadata.deletion_timestamp.is_none(), "it is being deleted");
+        match resource.phase() {
+            (Phase::Stored, _) => break resource,
+            (Phase::Failed, cause) => bail!("it has failed: {cause}"),
+            _ if Instant::now() >= give_up => bail!("it is not ready yet"),
+            _ => sleep(ASK_AGAIN_AFTER).await,
+        }
+    };
+    let status = resource.status.as_ref().context("it has no status")?;
+    ensure!(
+        status.nodes.contains(&node.name),
+        "it is stored on {:?}, and this pod is on {:?}; place the pod with nodeName or node affinity",
+        status.nodes,
+        node.name
+    );
+    let snapshot = node.snapshots.get(&pod.namespace, &resource.uid().unwrap_or_default()).await?;
+    let snapshot = snapshot.context("its data is missing from the node's disk")?;
+    ensure!(status.contents.digest == Some(snapshot.digest()), "it is damaged: its manifest is another snapshot's");
+    Ok(snapshot)
+}
+
+/// What a pod with this spec takes over, and the size that its VM will have. `reset` is the uid of a pod that runs.
+pub async fn from(
+    node: &Node,
+    reset: Option<&str>,
+    snapshot: &Snapshot,
+    spec: Option<&PodSpec>,
+    demand: Demand,
+) -> Result<(Bequest, Size)> {
+    let description = snapshot.description();
+    ensure!(description.quiet, "its guest did not answer when it was taken, so it is only good for forensics");
+    let size = demand.take_over(description.machine.size, node.capacity)?;
+    let source = description.template.as_deref().map(parse_template).transpose()?.and_then(|template| template.spec);
+    source.iter().zip(spec).try_for_each(|(source, spec)| refusals::check_clone(source, spec))?;
+    let warm = match reset {
+        Some(pod_uid) => node.snapshots.warm.copy(pod_uid, snapshot.id()).await,
+        None => None,
+    };
+    let (machine, files) = match warm {
+        Some(warm) => warm,
+        None => node
+            .snapshots
+            .unpacked
+            .lend(snapshot, &node.layers)
+            .await
+            .map(|it| (Machine::Stored(it.template), it.server))?,
+    };
+    Ok((Bequest { machine, inheritance: description.inheritance.clone(), files }, size))
+}
