@@ -63,7 +63,10 @@ impl Session {
             Some(status) if status.status.as_deref() == Some("Success") => Ok(()),
             _ if !complaint.is_empty() => bail!("{complaint}"),
             Some(status) => bail!("{}", status.message.unwrap_or_default()),
-            None => process.join().await.map_err(anyhow::Error::from).and(Err(anyhow::anyhow!("the connection broke"))),
+            None => {
+                process.join().await?;
+                bail!("the connection broke")
+            }
         }
     }
 

@@ -20,6 +20,12 @@ impl Outcome {
         ensure!(self.code == Some(0), "exit code {:?}: {}{}", self.code, self.stdout, self.stderr.trim_end());
         Ok(self.stdout.trim_end().into())
     }
+
+    /// What the command has complained of, if it ended with 1.
+    pub fn failure(self) -> Result<String> {
+        ensure!(self.code == Some(1), "exit code {:?}, not 1: {}{}", self.code, self.stdout, self.stderr.trim_end());
+        Ok(self.stderr.trim_end().into())
+    }
 }
 
 pub fn kubectl(args: &[&str]) -> Result<String> {

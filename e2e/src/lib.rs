@@ -7,6 +7,7 @@ mod namespace;
 pub mod node;
 mod pod;
 mod scenario;
+mod snapshot;
 mod spec;
 mod terminal;
 mod ways;

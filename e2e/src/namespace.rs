@@ -67,6 +67,15 @@ impl Namespace {
         Ok(specs.into_iter().zip(uids.split_whitespace()).map(|(spec, uid)| Pod::new(self, spec, uid)).collect())
     }
 
+    /// A pod that something else has created.
+    pub fn adopt(&self, name: &str) -> Result<Pod<'_>> {
+        let pod: Value = serde_json::from_str(&self.kubectl(&["get", "pod", name, "-o=json"])?)?;
+        let uid = pod["metadata"]["uid"].as_str().context("the pod has no uid")?;
+        self.uids.lock().unwrap().push(uid.into());
+        let spec = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": pod["spec"]});
+        Ok(Pod::new(self, Spec(spec), uid))
+    }
+
     /// Watches the objects that `query` selects, until `judge` gives a result for one.
     pub(crate) fn watch<T>(&self, query: &[&str], what: &str, judge: impl Fn(&Value) -> Option<T>) -> Result<T> {
         let deadline = format!("--request-timeout={}s", PATIENCE.as_secs());
@@ -80,9 +89,9 @@ impl Namespace {
         result.with_context(|| format!("waited in vain for {what}"))
     }
 
-    /// Deletes every pod, and checks that the node keeps nothing of them.
+    /// Deletes every pod and snapshot, and checks that the node keeps nothing of the pods.
     pub fn empty(&self) -> Result<()> {
-        self.kubectl(&["delete", "pods", "--all"])?;
+        self.kubectl(&["delete", "pods,snapshots", "--all"])?;
         node::await_nothing_left_of(&self.uids.lock().unwrap())
     }
 
@@ -92,11 +101,13 @@ impl Namespace {
         std::fs::create_dir_all(folder)?;
         for (name, text) in [
             ("pods.yaml", self.kubectl(&["get", "pods", "-o=yaml"])),
+            ("snapshots.yaml", self.kubectl(&["get", "snapshots", "-o=yaml"])),
             ("events", self.kubectl(&["events"])),
             ("logs", node::sh(&format!("tail -n 100 /var/log/pods/{}_*/*/*", self.name))),
             ("consoles", node::sh("find /run/tiffin/pods -name console -size +0 -exec tail -v -n 100 {} +")),
             ("kernel", node::sh("dmesg --level warn+ | tail -n 300")),
             ("containerd", journal("containerd")),
+            ("tiffin-cri", journal("tiffin-cri")),
             ("tiffin-node", journal("tiffin-node")),
         ] {
             std::fs::write(folder.join(name), text.unwrap_or_else(|error| format!("{error:#}")))?;

@@ -27,12 +27,12 @@ pub fn await_nothing_left_of(uids: &[String]) -> Result<()> {
         for cgroup in {cgroups}; do ! exists "$cgroup" || echo "$cgroup"; done
         for entry in /run/tiffin/pods/*; do
             if [ -L "$entry" ]; then exists "$entry" || echo "$entry"
-            elif exists "$entry"; then exists /run/containerd/*.task/*/"${{entry##*/}}"* || echo "$entry"
+            elif exists "$entry"; then exists /run/*/*.task/*/"${{entry##*/}}"* || echo "$entry"
             fi
         done
         pgrep -af '^/opt/tiffin/bin/containerd-shim' | while read -r shim; do
             id=${{shim##* -id }}
-            exists /run/containerd/*.task/*/"${{id%% *}}" || echo "$shim"
+            exists /run/*/*.task/*/"${{id%% *}}" || echo "$shim"
         done"#
     );
     eventually("the node to be clean", || {

@@ -9,7 +9,7 @@ use crate::command::run;
 use crate::{Namespace, Outcome, Spec, eventually, node};
 
 pub struct Pod<'a> {
-    namespace: &'a Namespace,
+    pub(crate) namespace: &'a Namespace,
     pub spec: Spec,
     pub uid: String,
     /// IPv4 first. Known once the pod is ready.

@@ -59,9 +59,18 @@ impl Spec {
 
     /// The same containers under another name, with no annotation but `fork-from`.
     pub fn fork(&self, name: &str) -> Self {
-        let mut clone = self.clone();
-        clone.0["metadata"] = json!({"name": name});
-        clone.annotate("tiffin.dev/fork-from", self.name())
+        self.bare(name).annotate("tiffin.dev/fork-from", self.name())
+    }
+
+    /// The same containers under another name, with no annotation but `restore-from`.
+    pub fn restore(&self, snapshot: &str, name: &str) -> Self {
+        self.bare(name).annotate("tiffin.dev/restore-from", snapshot)
+    }
+
+    fn bare(&self, name: &str) -> Self {
+        let mut copy = self.clone();
+        copy.0["metadata"] = json!({"name": name});
+        copy
     }
 
     pub fn annotate(mut self, key: &str, value: &str) -> Self {
