@@ -5,9 +5,11 @@
 mod image;
 pub mod network;
 mod sandbox;
+mod shelf;
 
 pub use image::{BUSYBOX, PYTHON, layers};
 pub use sandbox::{CONTAINER, Sandbox, adopt, container, create, home, sh, start};
+pub use shelf::Shelf;
 use tiffin_vm::Install;
 
 pub fn install() -> Install {
