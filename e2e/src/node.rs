@@ -7,9 +7,17 @@ use crate::eventually;
 
 /// Runs a script as root, and fails if any of its commands does.
 pub fn sh(script: &str) -> Result<String> {
+    lab(&["node", "--", "sh", "-ec", script]).with_context(|| format!("on the node: {script}"))
+}
+
+/// Cuts its power, and waits until it is back.
+pub fn reboot() -> Result<()> {
+    lab(&["reboot"]).map(drop).context("cannot reboot the node")
+}
+
+fn lab(args: &[&str]) -> Result<String> {
     let lab = std::env::var("TIFFIN_LAB").context("TIFFIN_LAB is not set: run this under `hack/lab run`")?;
-    let outcome = run(bounded(&lab).args(["node", "--", "sh", "-ec", script]), "")?;
-    outcome.success().with_context(|| format!("on the node: {script}"))
+    run(bounded(&lab).args(args), "")?.success()
 }
 
 /// A shell pattern for the cgroup of the pod with this uid, whatever its QoS class.
