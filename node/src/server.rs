@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use serde::Serialize;
-use tiffin_proto::channel::{Channel, Listener};
+use tiffin_proto::channel::{Channel, Listener, Reply};
 use tiffin_proto::node::{PodRef, Request};
 
 use crate::size::Demand;
@@ -83,5 +83,9 @@ async fn while_awaited<T>(asker: &Channel, work: impl Future<Output = Result<T>>
 }
 
 async fn reply<T: Serialize>(shim: &Channel, result: Result<T>) -> io::Result<()> {
-    shim.send(&result.map_err(|error| format!("{error:#}")).inspect_err(|error| eprintln!("refused: {error}"))).await
+    let reply = result.map_err(|error| format!("{error:#}")).inspect_err(|error| eprintln!("refused: {error}"));
+    match shim.send(&reply).await {
+        Err(error) => shim.send(&Reply::<()>::Err(format!("tiffin-node cannot send its answer: {error}"))).await,
+        sent => sent,
+    }
 }

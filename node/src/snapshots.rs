@@ -3,18 +3,18 @@
 mod archives;
 mod resource;
 pub mod restore;
+mod template;
 mod unpacked;
 mod warm;
+mod work;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
-use kube::api::ObjectMeta;
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
 use tiffin_proto::node::PodRef;
 use tiffin_proto::shim::{self, Bequest, Choice, Request};
 use tiffin_store::{Budget, Description, Snapshot, Store};
@@ -26,6 +26,7 @@ pub use self::archives::{checkpoint, expect, export, import};
 pub use self::resource::{collect, follow};
 use self::unpacked::Unpacked;
 use self::warm::{Kept, Warm};
+use self::work::{Cancel, Claims, blocking};
 use crate::budget;
 
 /// The part with the state of the file server.
@@ -34,8 +35,8 @@ const FILES: &str = "files";
 const WRITES_AT_ONCE: usize = 2;
 /// How many snapshots are remembered for their image layers.
 const RECENT: usize = 16;
-/// It has to fit the Snapshot's status.
-const MAX_TEMPLATE_BYTES: usize = 512 << 10;
+/// Each holds a thread for as long as its peer takes.
+const ARCHIVES_AT_ONCE: usize = 8;
 
 #[derive(clap::Args)]
 #[group(id = "snapshots")]
@@ -50,21 +51,22 @@ pub struct Snapshots {
     warm: Warm,
     unpacked: Unpacked,
     writes: Semaphore,
+    archives: Semaphore,
     /// By pod. Its next snapshot waits for the present one, and builds on it.
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
     /// With their namespaces, the newest first.
     recent: Mutex<VecDeque<(String, Snapshot)>>,
-    /// The ids that someone is working on.
-    busy: Arc<Mutex<HashSet<String>>>,
+    claims: Claims,
     /// What the next sandbox of each of these pods starts from.
     expected: Mutex<HashMap<String, Snapshot>>,
 }
 
 impl Snapshots {
     pub fn open(directory: &Path, Options { snapshot_budget }: Options) -> Result<Self> {
-        let (warm, turns, recent, busy, expected) = Default::default();
+        let (warm, turns, recent, claims, expected) = Default::default();
         let (store, unpacked) = (Store::open(directory, snapshot_budget)?, Unpacked::new(snapshot_budget));
-        Ok(Self { store, warm, unpacked, writes: Semaphore::new(WRITES_AT_ONCE), turns, recent, busy, expected })
+        let [writes, archives] = [WRITES_AT_ONCE, ARCHIVES_AT_ONCE].map(Semaphore::new);
+        Ok(Self { store, warm, unpacked, writes, archives, turns, recent, claims, expected })
     }
 
     pub fn expected(&self, pod_uid: &str) -> Option<Snapshot> {
@@ -85,7 +87,7 @@ impl Snapshots {
         containers: Choice,
         keep: bool,
     ) -> Result<Snapshot> {
-        let template = spec.map(template).transpose()?;
+        let template = spec.map(template::of).transpose()?;
         let _turn = self.turn(&pod.uid).lock_owned().await;
         let request = Request::Snapshot { uid: pod.uid.clone(), containers };
         let (Bequest { machine, inheritance, files }, shim) = shim::ask(&pod.namespace, &pod.name, &request).await?;
@@ -131,11 +133,6 @@ impl Snapshots {
         blocking(move || store.remove(&namespace, &id))
     }
 
-    /// `None` if someone else has it.
-    fn claim(&self, id: &str) -> Option<Claim> {
-        self.busy.lock().unwrap().insert(id.into()).then(|| Claim { id: id.into(), busy: self.busy.clone() })
-    }
-
     fn turn(&self, pod_uid: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut turns = self.turns.lock().unwrap();
         turns.retain(|_, turn| turn.strong_count() > 0);
@@ -147,51 +144,4 @@ impl Snapshots {
     fn recent_in(&self, namespace: &str) -> Vec<Snapshot> {
         self.recent.lock().unwrap().iter().filter(|(its, _)| its == namespace).map(|(_, it)| it.clone()).collect()
     }
-}
-
-/// Keeps all other work, and the collector, off a snapshot.
-struct Claim {
-    id: String,
-    busy: Arc<Mutex<HashSet<String>>>,
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.busy.lock().unwrap().remove(&self.id);
-    }
-}
-
-/// Stops the store's work when it is dropped.
-#[derive(Default)]
-struct Cancel(Arc<AtomicBool>);
-
-impl Cancel {
-    fn flag(&self) -> Arc<AtomicBool> {
-        self.0.clone()
-    }
-}
-
-impl Drop for Cancel {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-/// The work begins at once, and goes on if its result is dropped.
-fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> impl Future<Output = Result<T>> {
-    let task = tokio::task::spawn_blocking(work);
-    async { task.await? }
-}
-
-fn template(pod: &Pod) -> Result<String> {
-    let ObjectMeta { labels, annotations, .. } = pod.metadata.clone();
-    let spec = pod.spec.clone().map(|spec| PodSpec { ephemeral_containers: None, ..spec });
-    let metadata = Some(ObjectMeta { labels, annotations, ..Default::default() });
-    let json = serde_json::to_string(&PodTemplateSpec { metadata, spec })?;
-    parse_template(&json).map(|_| json)
-}
-
-fn parse_template(json: &str) -> Result<PodTemplateSpec> {
-    ensure!(json.len() <= MAX_TEMPLATE_BYTES, "its pod's spec is larger than {} KiB", MAX_TEMPLATE_BYTES >> 10);
-    serde_json::from_str(json).context("its pod's spec is damaged")
 }

@@ -4,8 +4,10 @@
 //! the list in a thread-local while a message is encoded or decoded.
 
 use std::cell::RefCell;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use serde::de::{DeserializeOwned, Error};
@@ -28,6 +30,17 @@ impl Fd {
     /// Takes the descriptor out as a `File`, a socket or the like, duplicating it if it is shared.
     pub fn into_inner<T: From<OwnedFd>>(self) -> io::Result<T> {
         Arc::try_unwrap(self.0).or_else(|shared| shared.try_clone()).map(T::from)
+    }
+
+    /// All of a file that another process has written. Its offset is theirs too, and stays where it is.
+    pub fn read_whole(self, limit: u64) -> io::Result<Vec<u8>> {
+        let file: File = self.into_inner()?;
+        let length = file.metadata()?.len();
+        if length > limit {
+            return Err(io::Error::other(format!("it has {length} bytes, over the limit of {limit}")));
+        }
+        let mut bytes = vec![0; length as usize];
+        file.read_exact_at(&mut bytes, 0).map(|()| bytes)
     }
 }
 

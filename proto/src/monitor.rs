@@ -36,6 +36,7 @@ pub const VOLUME_SLOTS: u8 = 64;
 
 /// A freeze sends two descriptors for each in one message.
 pub const MAX_DISKS: usize = 100;
+pub const HUGE_PAGE: u64 = 2 << 20;
 pub const MAX_VCPUS: u8 = 32;
 /// The longest request to a file server, or reply, without its length.
 pub const MAX_FUSE_MESSAGE: usize = (1 << 20) + (8 << 10);
@@ -176,6 +177,8 @@ pub enum Change {
     RemoveDisk {
         slot: u32,
     },
+    /// Gives a tap to a VM that was thawed without one.
+    Plug(Fd),
     /// Adds RAM and vCPUs, which the guest then has to bring online.
     Grow {
         size: Size,

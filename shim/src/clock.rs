@@ -8,7 +8,7 @@ use nix::sys::time::TimeValLike;
 use nix::time::{ClockId, clock_gettime};
 use tiffin_vm::agent::Agent;
 
-use crate::pod::briefly;
+use crate::deadline::briefly;
 
 const PERIOD: Duration = Duration::from_secs(240);
 /// Not worth waking the guest for.

@@ -20,9 +20,10 @@ use tiffin_proto::monitor::Layer;
 use tiffin_proto::shim::Record;
 use tiffin_vm::{Vm, agent};
 
+use crate::deadline::{BRIEF_DEADLINE, briefly, in_time, within};
 use crate::late::{self, Caller, Late};
 use crate::mirror::{self, Watched};
-use crate::pod::{BRIEF_DEADLINE, Pod, briefly, in_time, within};
+use crate::pod::Pod;
 use crate::process::{Process, lock};
 use crate::roster::Plan;
 use crate::volumes::{TerminationLog, Volumes};

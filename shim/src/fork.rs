@@ -97,8 +97,7 @@ async fn freeze(pod: &Pod, heirs: &[Heir]) -> Result<Instant> {
     if let Some(limit) = &pod.memory_limit {
         limit.allow_for_freeze().await?;
     }
-    let insists = |heir: &Heir| matches!(heir.request, Request::Snapshot { containers: Choice::Running, .. });
-    let insistence = if heirs.iter().any(insists) { Insistence::Forensic } else { Insistence::Polite };
+    let insistence = if heirs.iter().any(Heir::insists) { Insistence::Forensic } else { Insistence::Polite };
     let (vm, shares) = (pod.vm(), pod.shares());
     let frozen = vm.freeze_with(insistence, async move { shares.save().await });
     let (frozen, files) = frozen.await.context("its VM did not freeze")?;
@@ -124,7 +123,15 @@ async fn hand_out(mut instant: Result<Instant>, mut heirs: Vec<Heir>) {
 }
 
 impl Heir {
+    fn insists(&self) -> bool {
+        matches!(self.request, Request::Snapshot { containers: Choice::Running, .. })
+    }
+
     async fn give(self, instant: Result<Instant>) {
+        let instant = instant.and_then(|instant| {
+            ensure!(instant.frozen.is_quiet() || self.insists(), "the guest cannot stop its containers");
+            Ok(instant)
+        });
         let Self { channel, request, inheritance } = self;
         let bequest = instant.map(|it| Bequest { machine: it.frozen.into_machine(), inheritance, files: it.files });
         reply(&channel, bequest.as_ref()).await;

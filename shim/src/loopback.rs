@@ -15,7 +15,8 @@ use tokio::net::tcp::WriteHalf;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use crate::pod::{Pod, in_time};
+use crate::deadline::in_time;
+use crate::pod::Pod;
 use crate::stdio::copy_input;
 
 /// Each can hold a window of the guest's output. Further ones wait for their turn.

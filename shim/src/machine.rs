@@ -13,7 +13,7 @@ use tiffin_proto::guest::Identity;
 use tiffin_proto::node::VolumeUse;
 use tiffin_vm::{Cgroup, Frozen, Home, Vm};
 
-use crate::pod::{DEADLINE, in_time};
+use crate::deadline::{DEADLINE, in_time};
 use crate::sandbox::Sandbox;
 use crate::shares::Shares;
 use crate::{cgroup, container};
@@ -24,11 +24,21 @@ pub struct Machine {
     pub shares: Arc<Shares>,
 }
 
+impl Machine {
+    /// Stops it at once, and waits until its writes to the node's volumes, if any, have landed.
+    pub async fn end(self) {
+        let exited = self.vm.kill();
+        if self.shares.volumes().into_values().any(|is_writable| is_writable) {
+            tokio::join!(exited, self.shares.drained());
+        }
+    }
+}
+
 /// What a pod gives each of its VMs.
 pub struct Site {
     identity: Identity,
     sysctls: BTreeMap<String, String>,
-    tap: Fd,
+    pub tap: Fd,
     pub console: File,
     pub cgroup: Cgroup,
     volumes: Vec<VolumeUse>,
@@ -47,10 +57,11 @@ impl Site {
         &self,
         sandbox: &Sandbox,
         frozen: Frozen,
+        tap: Option<Fd>,
         strays: &[String],
         files: Option<Fd>,
     ) -> Result<Machine> {
-        let (identity, tap, cgroup) = (self.identity.clone(), Some(self.tap.clone()), Some(self.cgroup.clone()));
+        let (identity, cgroup) = (self.identity.clone(), Some(self.cgroup.clone()));
         let home = Home { identity, tap, console: self.console.try_clone()?, cgroup };
         let vm = frozen.thaw(home).await.context("the VM did not start")?;
         // First, since a container cannot end while it waits for a file.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! containerd ── service ── pod ─┬─ task ── process ── stdio, builtin ── reset
-//!                               ├─ machine
+//!                               ├─ start, machine
 //!                               ├─ container ── spec, rootfs, late, devices, volumes ── mirror, shares
 //!                               ├─ resize, memory_limit, clock, loopback
 //! a clone, the daemon ── fork ──┴─ roster, inheritance
@@ -12,6 +12,7 @@ mod builtin;
 mod cgroup;
 mod clock;
 mod container;
+mod deadline;
 mod devices;
 mod directory;
 mod error;
@@ -35,6 +36,7 @@ mod sandbox;
 mod service;
 mod shares;
 mod spec;
+mod start;
 mod stdio;
 mod task;
 mod volumes;

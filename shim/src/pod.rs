@@ -5,20 +5,18 @@ use std::convert::Infallible;
 use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
 use futures::future::{OptionFuture, join_all};
 use oci_spec::runtime::Spec;
 use tiffin_egress::{Link, Policy};
-use tiffin_proto::Fd;
 use tiffin_proto::channel::Listener;
-use tiffin_proto::node::{Admission, Origin, Terms};
-use tiffin_proto::shim::{self, Bequest, Inheritance, Request};
-use tiffin_vm::{Cgroup, Frozen, Vm, console_tail};
+use tiffin_proto::node::Terms;
+use tiffin_vm::{Size, Vm, console_tail};
 use tokio::sync::{RwLock, watch};
 use tokio::time::timeout;
 
+use crate::deadline::BRIEF_DEADLINE;
 use crate::events::Events;
 use crate::machine::{Machine, Site};
 use crate::memory_limit::MemoryLimit;
@@ -27,13 +25,9 @@ use crate::process::{KILLED, LOST, lock};
 use crate::roster::Roster;
 use crate::sandbox::{self, Sandbox};
 use crate::shares::Shares;
+use crate::start::Start;
 use crate::task::Task;
-use crate::{cgroup, clock, fork, inheritance, loopback, node, resize};
-
-/// For work in the guest that a caller needs.
-pub const DEADLINE: Duration = Duration::from_secs(60);
-/// For work in the guest that a caller can do without.
-pub const BRIEF_DEADLINE: Duration = Duration::from_secs(5);
+use crate::{cgroup, clock, fork, loopback, node, resize};
 
 pub struct Pod {
     pub sandbox: Arc<Sandbox>,
@@ -46,6 +40,12 @@ pub struct Pod {
     pub started_limits: Mutex<HashMap<String, (u64, u64)>>,
     /// Shared by whatever changes the guest's containers, and held alone by a freeze or a reset.
     pub gate: RwLock<()>,
+    /// Held by one reset at a time.
+    pub reset_turn: tokio::sync::Mutex<()>,
+    /// Held alone while a reset moves the containers to the new VM, so that an exec finds them in one or the other.
+    pub handover: RwLock<()>,
+    /// What its VM was last asked to grow to.
+    pub size: Mutex<Size>,
     stopping: AtomicBool,
     oom_score: AtomicI32,
     roster: Mutex<Roster>,
@@ -71,7 +71,7 @@ impl Pod {
         let site = Site::new(spec, &link, console, cgroup, volumes);
         let (inherited, strays) = inheritance.map(|inheritance| (inheritance.containers, inheritance.strays)).unzip();
         let strays = strays.unwrap_or_default();
-        let wake = site.wake(&sandbox, frozen, &strays, files);
+        let wake = site.wake(&sandbox, frozen, Some(site.tap.clone()), &strays, files);
         let (machine, ()) = tokio::try_join!(biased; wake, link.connect(policy(unrestricted)))?;
 
         let listener = Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
@@ -86,6 +86,9 @@ impl Pod {
             memory_limit,
             started_limits: Mutex::default(),
             gate: RwLock::default(),
+            reset_turn: Default::default(),
+            handover: RwLock::default(),
+            size: Mutex::new(size),
             stopping: AtomicBool::default(),
             oom_score: AtomicI32::new(i32::MAX),
             roster: Mutex::new(Roster::new(declared, inherited)),
@@ -110,9 +113,9 @@ impl Pod {
         !Arc::ptr_eq(vm, &self.machine.borrow().vm)
     }
 
-    /// Gives the VM that the pod has left.
-    pub fn replace(&self, machine: Machine) -> Arc<Vm> {
-        self.machine.send_replace(machine).vm
+    /// Gives the one that the pod has left.
+    pub fn replace(&self, machine: Machine) -> Machine {
+        self.machine.send_replace(machine)
     }
 
     pub fn roster(&self) -> MutexGuard<'_, Roster> {
@@ -164,6 +167,8 @@ impl Pod {
             Err(error) = enforce(link, rights) => self.abandon(error).await,
         }
         let ordered = self.stopping.swap(true, Ordering::Relaxed);
+        // A reset may have put another in the place of the one that ended.
+        self.vm().kill().await;
         if !ordered {
             let message = format!("the pod's VM died; its console ends with {}", console_tail(&self.site.console));
             node::warn(self.sandbox.pod.clone(), "VMDied", message);
@@ -211,50 +216,4 @@ async fn enforce(link: Link, watch: Option<RightsWatch>) -> Result<Infallible> {
             other => other?,
         }
     }
-}
-
-/// What a pod starts from.
-struct Start {
-    frozen: Frozen,
-    /// Absent for a blank guest.
-    inheritance: Option<Inheritance>,
-    /// The state of the source's file server.
-    files: Option<Fd>,
-    terms: Terms,
-}
-
-impl Start {
-    async fn obtain(sandbox: &Sandbox, Admission { origin, terms }: Admission, cgroup: &Cgroup) -> Result<Self> {
-        let (bequest, failure) = match origin {
-            Origin::Template(template) => {
-                let frozen = Frozen::receive(shim::Machine::Stored(template), Some(cgroup)).await?;
-                return Ok(Self { frozen, inheritance: None, files: None, terms });
-            }
-            Origin::Fork { name, uid } => {
-                let (containers, share_volumes) = (terms.containers.clone(), terms.share_volumes.clone());
-                let request = Request::Fork { uid, containers, share_volumes };
-                let answer = shim::ask(&sandbox.pod.namespace, &name, &request).await;
-                (answer.map(|(bequest, _)| bequest).map_err(Error::from), format!("cannot fork pod {name:?}"))
-            }
-            Origin::Snapshot { name, bequest } => (
-                inheritance::check_stored(&bequest.inheritance, &terms).map(|()| bequest),
-                format!("cannot restore {name}"),
-            ),
-        };
-        let Bequest { machine, inheritance, files } = bequest.context(failure.clone())?;
-        let frozen = Frozen::receive(machine, Some(cgroup)).await.context(failure)?;
-        Ok(Self { frozen, inheritance: Some(inheritance), files, terms })
-    }
-}
-
-pub async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
-    within(DEADLINE, call).await
-}
-
-pub async fn briefly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
-    within(BRIEF_DEADLINE, call).await
-}
-
-pub async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(deadline, call).await.map_err(|_| anyhow!("the guest did not answer within {deadline:?}"))?
 }

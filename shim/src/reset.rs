@@ -1,45 +1,63 @@
 //! Takes a running pod back to a snapshot. To containerd, its containers never stop.
 //!
-//! The new VM wakes beside the old one, with its containers held. Whatever fails until then leaves the pod as it was.
+//! The new VM wakes beside the old one, with its containers held and without the tap. Whatever fails until then leaves
+//! the pod as it was.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::FutureExt;
 use futures::future::try_join_all;
 use tiffin_proto::builtin::SnapshotRef;
-use tiffin_proto::node::{Request, Terms};
+use tiffin_proto::node::Request;
 use tiffin_proto::shim::{Bequest, Record};
-use tiffin_vm::Frozen;
+use tiffin_vm::{Frozen, Size};
 
+use crate::deadline::in_time;
+use crate::machine::Machine;
 use crate::pod::Pod;
 use crate::process::{KILLED, State};
 use crate::task::Task;
 use crate::{inheritance, node, resize};
 
-pub async fn reset(pod: Arc<Pod>, snapshot: SnapshotRef) -> Result<()> {
-    let (id, failure) = (pod.sandbox.pod.clone(), format!("cannot reset to snapshot {:?}", snapshot.name));
+pub async fn reset(pod: &Arc<Pod>, snapshot: SnapshotRef) -> Result<()> {
+    let (_turn, id) = (pod.reset_turn.lock().await, pod.sandbox.pod.clone());
     let (bequest, terms) = node::call(Request::Open { pod: id.clone(), snapshot: snapshot.clone() }).await?;
-    let size = swap(&pod, bequest, terms).await.context(failure)?;
-    // The pod has been reset, whether or not the daemon hears of it.
-    if let Err(error) = node::call::<()>(Request::WasReset { pod: id, snapshot, size }).await {
-        log::warn!("cannot record a reset: {error:#}");
-    }
-    Ok(())
+    let failure = format!("cannot reset to snapshot {:?}", snapshot.name);
+    let reset = async {
+        let Bequest { machine, inheritance, files } = bequest;
+        inheritance::check_stored(&inheritance, &terms)?;
+        let frozen = Frozen::receive(machine, Some(&pod.site.cgroup)).await?;
+        let machine = pod.site.wake(&pod.sandbox, frozen, None, &inheritance.strays, files).await?;
+        let pod = pod.clone();
+        // From here on it must not stop halfway, even if its caller goes.
+        let hand_over = tokio::spawn(async move {
+            let size = hand_over(&pod, machine, inheritance.containers).await?;
+            // The pod has been reset, whether or not the daemon hears of it.
+            let recorded = node::call(Request::WasReset { pod: id, snapshot, size }).await;
+            recorded.unwrap_or_else(|error| log::warn!("cannot record a reset: {error:#}"));
+            anyhow::Ok(())
+        });
+        hand_over.await?
+    };
+    reset.await.context(failure)
 }
 
-async fn swap(pod: &Arc<Pod>, bequest: Bequest, terms: Terms) -> Result<tiffin_vm::Size> {
-    let Bequest { machine, inheritance, files } = bequest;
-    inheritance::check_stored(&inheritance, &terms)?;
-    let frozen = Frozen::receive(machine, Some(&pod.site.cgroup)).await?;
-    let _alone = pod.gate.write().await;
-    let machine = pod.site.wake(&pod.sandbox, frozen, &inheritance.strays, files).await?;
-    let size = resize::grow_vm(pod, &machine.vm, terms.size).await?;
-    pod.apply_oom_score(&machine.vm)?;
+/// Gives the size of the new VM.
+async fn hand_over(pod: &Arc<Pod>, machine: Machine, records: Vec<Record>) -> Result<Size> {
+    let (_alone, vm) = (pod.gate.write().await, machine.vm.clone());
+    let size = resize::grow_vm(pod, &vm).await?;
+    pod.apply_oom_score(&vm)?;
 
-    let running = let_go(pod, inheritance.containers)?;
-    drop(pod.replace(machine).kill());
-    let revivals = running.iter().filter_map(|task| Some(task.container.as_ref()?.revive(pod, &task.first)));
-    if let Err(error) = try_join_all(revivals).await {
+    let _no_exec = pod.handover.write().await;
+    let running = let_go(pod, records)?;
+    let old = pod.replace(machine);
+    let go_on = async {
+        in_time(old.end().map(Ok)).await?;
+        vm.plug(pod.site.tap.clone()).await?;
+        try_join_all(running.iter().filter_map(|task| Some(task.container.as_ref()?.revive(pod, &task.first)))).await
+    };
+    if let Err(error) = go_on.await {
         let message = format!("{error:#}");
         pod.abandon(error).await;
         bail!("{message}; the pod's VM has ended");

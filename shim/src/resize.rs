@@ -5,8 +5,9 @@ use oci_spec::runtime::{LinuxResources, Spec};
 use tiffin_proto::monitor::Size;
 use tiffin_vm::Vm;
 
+use crate::deadline::in_time;
 use crate::node;
-use crate::pod::{Pod, in_time};
+use crate::pod::Pod;
 use crate::process::lock;
 
 /// Makes room for a container whose limits have changed.
@@ -25,11 +26,13 @@ pub async fn follow_restart(pod: &Pod, container: &str, spec: &Spec) -> Result<(
 
 pub async fn grow(pod: &Pod, size: Size) -> Result<()> {
     let _no_freeze = pod.gate.read().await;
-    grow_vm(pod, &pod.vm(), size).await.map(drop)
+    *lock(&pod.size) = size;
+    grow_vm(pod, &pod.vm()).await.map(drop)
 }
 
 /// Gives the size that the VM then has.
-pub async fn grow_vm(pod: &Pod, vm: &Vm, size: Size) -> Result<Size> {
+pub async fn grow_vm(pod: &Pod, vm: &Vm) -> Result<Size> {
+    let size = *lock(&pod.size);
     let grown = vm.grown(size).await;
     if let Some(limit) = &pod.memory_limit {
         limit.make_room(grown.memory).await?;

@@ -169,10 +169,15 @@ impl Roster {
         if let Some((name, _)) = self.members.iter().find(|(_, (_, life))| *life == Life::Stopping) {
             bail!("its container {name:?} is stopping");
         }
+        let has_run =
+            |name: &String| self.members.get(name).is_some_and(|(it, life)| it.finished && *life == Life::Exited);
+        if let Some(init) = self.declared.iter().flatten().find(|it| it.runs_once && !has_run(&it.name)) {
+            bail!("its init container {:?} has not finished", init.name);
+        }
         let member = |record: Record| {
             let name = record.observed.name.clone();
             let down = if record.finished { Life::Exited } else { Life::Inherited };
-            let life = if self.is_running(&name) && !record.finished { Life::Running } else { down };
+            let life = if self.is_running(&name) { Life::Running } else { down };
             (name, (record, life))
         };
         self.members = records.into_iter().map(member).collect();
@@ -300,6 +305,7 @@ mod tests {
     fn a_reset_keeps_what_runs_and_brings_back_what_is_down() {
         let mut pod = source();
         let earlier = pod.bequeath(&Choice::Declared).unwrap();
+        assert!(clone_of(&pod, Some(spec())).reset(earlier.containers.clone()).is_err());
         run(&mut pod, "debugger");
         pod.reset(earlier.containers.clone()).unwrap();
         assert_eq!(pod.bequeath(&Choice::Declared).unwrap(), earlier);

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
+use futures::future::OptionFuture;
 use sha2::{Digest, Sha256};
 use tiffin_files::{Options, ReadOnly, Server};
 use tiffin_proto::Fd;
@@ -95,6 +96,11 @@ impl Shares {
     /// The guest would wait for its answers for ever.
     pub async fn server_exited(&self) {
         self.server.wait().await.exited().await;
+    }
+
+    /// Once the VM has gone, the server ends after the last request that it got.
+    pub async fn drained(&self) {
+        OptionFuture::from(self.server.get().map(Server::exited)).await;
     }
 
     fn declared(&self, container: &str, path: &Path) -> Option<&VolumeUse> {

@@ -14,8 +14,9 @@ use tiffin_proto::guest::Command;
 
 use crate::builtin;
 use crate::container::Container;
+use crate::deadline::in_time;
 use crate::error::{Error, unsupported};
-use crate::pod::{Pod, in_time};
+use crate::pod::Pod;
 use crate::process::{Exited, KILLED, Process, lock, next_pid};
 
 /// The signals that end a pause process.
@@ -121,8 +122,7 @@ impl Task {
         if self.has_late_start() {
             self.first.launched().await;
         }
-        // It waits out a reset.
-        drop(pod.gate.read().await);
+        drop(pod.handover.read().await);
         let vm = pod.vm();
         let launch = in_time(vm.agent().exec(&container.name, Command::Process(spec), process.has_stdin()));
         let copy = process.attach(process.start(launch).await?);

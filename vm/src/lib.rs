@@ -22,7 +22,7 @@ pub use running::{Insistence, Vm};
 pub use template::{build_settled_template, build_template, format_disk};
 pub use tiffin_proto::monitor::{Parcel, Size, Template};
 
-fn random<const BYTES: usize>() -> anyhow::Result<[u8; BYTES]> {
+pub fn random<const BYTES: usize>() -> anyhow::Result<[u8; BYTES]> {
     let mut bytes = [0; BYTES];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
     Ok(bytes)

@@ -9,12 +9,11 @@ mod memory;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create, openat};
 use tiffin_proto::Fd;
-use tiffin_proto::monitor::{Layout, Request};
+use tiffin_proto::monitor::{Inventory, Layout, Request};
 
 pub use self::disk::Disk;
 pub use self::memory::Memory;
@@ -29,7 +28,11 @@ pub struct Survey {
     pub disks: BTreeMap<u32, Disk>,
 }
 
-/// The result of a comparison with an earlier relative, or else with the files that the family was loaded from.
+pub struct Changes {
+    pub memory: Comparison,
+    pub disks: BTreeMap<u32, Comparison>,
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Comparison {
     /// What may be other than zeros.
@@ -40,19 +43,29 @@ pub struct Comparison {
 impl Survey {
     /// What is read through it counts only if the process is alive afterwards.
     pub async fn of(frozen: &mut Frozen) -> Result<Self> {
-        let file = File::from(memfd_create("tiffin-layout", MemfdFlags::CLOEXEC)?);
-        frozen.control.call(Request::Describe(Fd::new(file.try_clone()?))).await?;
-        let length = file.metadata()?.len();
-        ensure!(length <= MAX_LAYOUT_BYTES, "its disks are in too many pieces");
-        let mut bytes = vec![0; length as usize];
-        file.read_exact_at(&mut bytes, 0)?;
+        let file = Fd::new(memfd_create("tiffin-layout", MemfdFlags::CLOEXEC)?);
+        frozen.control.call(Request::Describe(file.clone())).await?;
+        let (inventory, process) = (frozen.inventory.clone(), frozen.process.directory()?);
+        // A disk can be in millions of pieces.
+        tokio::task::spawn_blocking(move || Self::read(file, &inventory, &process)).await?
+    }
+
+    fn read(layout: Fd, inventory: &Inventory, process: &File) -> Result<Self> {
+        let bytes = layout.read_whole(MAX_LAYOUT_BYTES).context("cannot read the layout of its disks")?;
         let mut layout: Layout = rmp_serde::from_slice(&bytes).context("the monitor's layout is damaged")?;
-        let (inventory, process) = (&frozen.inventory, frozen.process.directory()?);
         ensure!(layout.size == inventory.size, "its VM is in the middle of a resize");
         let disks = inventory.disks.values().map(|slot| {
-            Ok((*slot, Disk::open(&process, layout.disks.remove(slot).context("the monitor lacks a disk")?)?))
+            Ok((*slot, Disk::open(process, layout.disks.remove(slot).context("the monitor lacks a disk")?)?))
         });
-        Ok(Self { disks: disks.collect::<Result<_>>()?, memory: Memory::open(&process, &layout)?, layout })
+        Ok(Self { disks: disks.collect::<Result<_>>()?, memory: Memory::open(process, &layout)?, layout })
+    }
+
+    /// With an earlier relative, or else with the files that the family was loaded from. It blocks.
+    pub fn compare(&self, earlier: Option<&Self>) -> Result<Changes> {
+        // A disk that the earlier state lacks is not in its snapshot either.
+        let disks =
+            self.disks.iter().map(|(slot, disk)| (*slot, disk.compare(earlier.and_then(|it| it.disks.get(slot)))));
+        Ok(Changes { memory: self.memory.compare(earlier.map(|it| &it.memory))?, disks: disks.collect() })
     }
 }
 

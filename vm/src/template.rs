@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tiffin_proto::Fd;
-use tiffin_proto::monitor::{DISK_SLOT_BYTES, MAX_VCPUS, Request, Size, Template};
+use tiffin_proto::monitor::{DISK_SLOT_BYTES, HUGE_PAGE, MAX_VCPUS, Request, Size, Template};
 use tiffin_store::Source;
 use tokio::time::timeout;
 
@@ -17,7 +17,6 @@ use crate::running::State;
 use crate::survey::Survey;
 use crate::{Install, Vm, files, monitor};
 
-const HUGE_PAGE: u64 = 2 << 20;
 const BOOT_DEADLINE: Duration = Duration::from_secs(90);
 
 /// This is also the trial that shows whether a node's KVM works: having `/dev/kvm` proves nothing.

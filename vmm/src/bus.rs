@@ -33,7 +33,7 @@ pub struct Bus {
     pub images: Slot<Block<Image>>,
     pub volumes: Slot<Block<Volume>>,
     pub files: Slot<Files>,
-    net: Slot<Net>,
+    pub net: Slot<Net>,
     vsock: Slot<Vsock>,
     entropy: Slot<Entropy>,
     balloon: Slot<Balloon>,

@@ -2,9 +2,8 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tiffin_proto::Fd;
 use tiffin_proto::monitor::{Inventory, Layout, Size, Template};
 
@@ -24,7 +23,7 @@ pub struct Frozen {
 impl Frozen {
     pub fn load(template: Template, kvm: Option<Fd>) -> Result<Self> {
         let Template { memory, state, disks, inventory: Inventory { size, boot_memory, layers, .. } } = template;
-        let state = read_state(&state.into_inner()?)?;
+        let state = State::decode(&state.read_whole(MAX_STATE_BYTES).context("cannot read the state of its devices")?)?;
         ensure!(state.vcpus() == size.vcpus, "its state has {} vCPUs, not {}", state.vcpus(), size.vcpus);
         kvm.map(|kvm| state.check_needs(kvm)).transpose()?;
         let disks = disks.into_iter().map(|(slot, file)| Ok((slot, Layered::new(file.into_inner()?, true)?)));
@@ -45,12 +44,4 @@ impl Frozen {
         rmp_serde::encode::write(&mut output, &layout)?;
         Ok(output.flush()?)
     }
-}
-
-fn read_state(file: &File) -> Result<State> {
-    let length = file.metadata()?.len();
-    ensure!(length <= MAX_STATE_BYTES, "the saved state has {length} bytes, over the limit of {MAX_STATE_BYTES}");
-    let mut bytes = vec![0; length as usize];
-    file.read_exact_at(&mut bytes, 0)?;
-    State::decode(&bytes)
 }

@@ -133,6 +133,7 @@ fn apply(machine: &mut Machine, change: Change) -> Result<()> {
             push(disk, seal.next)
         })?,
         Change::RemoveDisk { slot } => drop(bus.disks.mmio.with_device(|block| block.0.remove(&slot))),
+        Change::Plug(tap) => machine.plug(tap.into_inner()?)?,
         Change::Grow { size, kvm } => machine.grow(size, kvm)?,
     }
     Ok(())

@@ -4,7 +4,7 @@
 //! So with the vCPUs parked and that one idle, nothing is in flight.
 
 use std::fs::File;
-use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion};
 use crate::bus::{Backends, Bus, BusState, Storage};
 use crate::cpu::{Vcpu, VcpuState, VcpuThread};
 use crate::memory::Memory;
-use crate::virtio::Cause;
+use crate::virtio::{Cause, Net, watch_host};
 use crate::{boot, layout};
 
 /// Event tokens: a device's index, with this bit if its host side is the cause.
@@ -133,6 +133,14 @@ impl Machine {
         Ok(())
     }
 
+    pub fn plug(&self, tap: File) -> Result<()> {
+        let net = &self.bus.net;
+        let token = self.bus.virtio().iter().take_while(|slot| slot.address != net.address).count() as u64;
+        watch_host(tap.as_fd(), &self.events, token | FROM_HOST)?;
+        net.mmio.with_device(|net| *net = Net::new(Some(tap)));
+        Ok(())
+    }
+
     fn start(&mut self, vcpus: Vec<Vcpu>) -> Result<()> {
         self.threads = vcpus.iter().map(VcpuThread::spawn).collect::<Result<_>>()?;
         self.resume(vcpus)
@@ -232,4 +240,24 @@ fn open_kvm(fd: Fd) -> Result<Kvm> {
     let fd = fd.into_inner::<File>()?.into_raw_fd();
     // SAFETY: the descriptor is open, and `into_raw_fd` has given up its ownership.
     Ok(unsafe { Kvm::from_raw_fd(fd) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of a blank guest with one vCPU, from a snapshot of format 1.
+    const STORED: &[u8] = include_bytes!("../fixtures/state-1.msgpack");
+
+    #[test]
+    fn a_stored_state_still_decodes_and_a_damaged_one_never_panics() {
+        assert_eq!(State::decode(STORED).unwrap().vcpus(), 1);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let refused = (0..3000).filter(|_| {
+            let mut bytes = STORED.to_vec();
+            (0..8).for_each(|_| bytes[rng.usize(..STORED.len())] = rng.u8(..));
+            State::decode(&bytes).is_err()
+        });
+        assert!(refused.count() > 100);
+    }
 }

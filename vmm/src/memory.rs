@@ -6,11 +6,10 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
-use tiffin_proto::monitor::{GAP, high_memory};
+use tiffin_proto::monitor::{GAP, HUGE_PAGE, high_memory};
 use tiffin_proto::sparse::data_ranges;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
 
-const HUGE_PAGE: usize = 2 << 20;
 const PAGE: usize = 4096;
 const MAX_BYTES: u64 = 1 << 40;
 const PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -28,12 +27,12 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(bytes: u64) -> Result<Self> {
-        let (room, flags) = (MAX_BYTES as usize + HUGE_PAGE, PRIVATE | libc::MAP_ANONYMOUS);
+        let (room, flags) = ((MAX_BYTES + HUGE_PAGE) as usize, PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let mapped = unsafe { libc::mmap(std::ptr::null_mut(), room, libc::PROT_NONE, flags, -1, 0) };
         let mapped = Errno::result(mapped).context("cannot map guest RAM")?.cast::<u8>();
         // KVM uses a huge page only where the host and guest addresses are aligned alike.
-        let start = mapped.wrapping_add(mapped.align_offset(HUGE_PAGE));
+        let start = mapped.wrapping_add(mapped.align_offset(HUGE_PAGE as usize));
         let mut memory =
             Self { guest: Box::leak(Box::default()), boot_bytes: bytes, bytes: 0, mapped: Vec::new(), start };
         memory.grow(bytes).map(|()| memory)
@@ -42,7 +41,7 @@ impl Memory {
     /// Replaces [`Self::guest`]. The old one stays valid, for the RAM that it has.
     pub fn grow(&mut self, bytes: u64) -> Result<()> {
         ensure!(
-            (self.bytes + 1..=MAX_BYTES).contains(&bytes) && bytes.is_multiple_of(HUGE_PAGE as u64),
+            (self.bytes + 1..=MAX_BYTES).contains(&bytes) && bytes.is_multiple_of(HUGE_PAGE),
             "{bytes} bytes of RAM is not a multiple of 2 MiB, above the present size and up to 1 TiB"
         );
         let (added, length) = (self.start.wrapping_add(self.bytes as usize).cast(), (bytes - self.bytes) as usize);
@@ -71,7 +70,7 @@ impl Memory {
             memory.grow(bytes)?;
         }
         ensure!(file.metadata()?.len() == bytes, "the saved memory has another size than its VM");
-        memory.mapped = data_ranges(file, HUGE_PAGE as u64)?;
+        memory.mapped = data_ranges(file, HUGE_PAGE)?;
         for &Range { start, end } in &memory.mapped {
             let (flags, length, fd) = (PRIVATE | libc::MAP_FIXED, (end - start) as usize, file.as_raw_fd());
             // SAFETY: the range lies inside guest RAM, which nothing refers to yet. The mapping is

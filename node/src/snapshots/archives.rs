@@ -5,7 +5,6 @@ use std::io::{BufWriter, Write};
 
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
-use rustix::rand::{GetRandomFlags, getrandom};
 use tiffin_api::snapshot::Source;
 use tiffin_proto::Fd;
 use tiffin_proto::builtin::SnapshotRef;
@@ -13,8 +12,12 @@ use tiffin_proto::node::PodRef;
 use tiffin_proto::shim::Choice;
 use tiffin_store::Snapshot;
 
-use super::{Cancel, Claim, Snapshots, blocking, parse_template, resource, restore};
+use super::work::{Cancel, Claim, blocking};
+use super::{Snapshots, resource, restore, template};
 use crate::Node;
+
+/// They have to fit the Snapshot's status.
+const MAX_VOLUME_NAME_BYTES: usize = 64 << 10;
 
 pub async fn export(node: &Node, pod: &PodRef, SnapshotRef { name, uid }: &SnapshotRef, archive: Fd) -> Result<()> {
     let export =
@@ -28,7 +31,7 @@ pub async fn import(node: &Node, pod: &PodRef, SnapshotRef { name, uid }: &Snaps
         let found = resource.status.as_ref().and_then(|status| status.source.as_ref());
         let is_awaited = matches!(resource.spec.source, Source::Upload(_)) && found.is_some_and(|it| it.uid == pod.uid);
         ensure!(is_awaited && resource.uid().as_ref() == Some(uid), "it awaits no file from this pod");
-        let _claim = node.snapshots.claim(uid).context("it is being written already")?;
+        let _claim = node.snapshots.claims.claim(uid).context("it is being written already")?;
         resource::write(node, &resource, None, node.snapshots.read_archive(&pod.namespace, uid, archive)).await
     };
     import.await.with_context(|| format!("cannot import snapshot {name:?}"))
@@ -61,9 +64,8 @@ pub struct Temporary<'a> {
 
 impl<'a> Temporary<'a> {
     fn new(snapshots: &'a Snapshots, pod: &'a PodRef) -> Result<Self> {
-        let mut id = [0; 16];
-        getrandom(&mut id, GetRandomFlags::empty())?;
-        Ok(Self { snapshots, pod, claim: snapshots.claim(&hex::encode(id)).context("its id is taken")? })
+        let id = hex::encode(tiffin_vm::random::<16>()?);
+        Ok(Self { snapshots, pod, claim: snapshots.claims.claim(&id).context("its id is taken")? })
     }
 }
 
@@ -76,6 +78,7 @@ impl Drop for Temporary<'_> {
 
 impl Snapshots {
     async fn write_archive(&self, snapshot: Snapshot, archive: Fd) -> Result<()> {
+        let _slot = self.archives.acquire().await?;
         let (store, cancel, mut archive) =
             (self.store.clone(), Cancel::default(), BufWriter::new(archive.into_inner::<File>()?));
         let cancelled = cancel.flag();
@@ -83,11 +86,14 @@ impl Snapshots {
     }
 
     async fn read_archive(&self, namespace: &str, id: &str, archive: Fd) -> Result<Snapshot> {
+        let _slot = self.archives.acquire().await?;
         let (store, cancel, archive) = (self.store.clone(), Cancel::default(), archive.into_inner::<File>()?);
         let (namespace, id, cancelled) = (namespace.to_owned(), id.to_owned(), cancel.flag());
         blocking(move || {
             let (draft, description) = store.import(&namespace, archive, cancelled)?;
-            description.template.as_deref().map(parse_template).transpose()?;
+            description.template.as_deref().map(template::parse).transpose()?;
+            let names = description.inheritance.volumes.keys().map(|name| name.len() + 1).sum::<usize>();
+            ensure!(names <= MAX_VOLUME_NAME_BYTES, "it names more volumes than a pod can have");
             draft.commit(&id, description)
         })
         .await

@@ -1,6 +1,7 @@
 //! Does what this node's Snapshot resources ask for, and keeps their status true.
 
-use std::collections::HashSet;
+mod collect;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tiffin_proto::node::PodRef;
 use tiffin_proto::shim::Choice;
 use tokio::time::{sleep, timeout};
 
-use super::blocking;
+pub use self::collect::collect;
 use crate::Node;
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(2);
@@ -23,7 +24,7 @@ pub async fn follow(node: &Arc<Node>) {
     let mut changes = node.cluster.changes();
     loop {
         for resource in node.cluster.cached_snapshots().into_iter().filter(|it| needs_work(it, &node.name)) {
-            let Some(claim) = node.snapshots.claim(&id(&resource)) else { continue };
+            let Some(claim) = node.snapshots.claims.claim(&id(&resource)) else { continue };
             let node = node.clone();
             tokio::spawn(async move {
                 if let Err(error) = reconcile(&node, &resource).await {
@@ -132,33 +133,6 @@ async fn deletion(node: &Node, resource: &Snapshot) {
         // The sender lives as long as the node.
         let _ = changes.changed().await;
     }
-}
-
-/// Removes the data that no Snapshot names, and fails the Snapshots whose data is gone.
-pub async fn collect(node: &Node) -> Result<()> {
-    // In this order, a Snapshot that is being written shows as neither.
-    let (resources, store) = (node.cluster.cached_snapshots(), node.snapshots.store.clone());
-    let mut stored = blocking(move || store.collect().and_then(|()| store.list())).await?;
-    let ids: HashSet<_> = stored.iter().map(|(_, id)| id.clone()).collect();
-    for lost in resources.iter().filter(|it| it.phase().0 == Phase::Stored && !is_deleted(it) && !ids.contains(&id(it)))
-    {
-        let now = node.cluster.cached_snapshot(&namespace(lost), &lost.name_any());
-        if now.is_some_and(|now| !is_deleted(&now)) {
-            conclude(node, lost, &Err(anyhow!("its data is missing from the node's disk"))).await?;
-        }
-    }
-    let named: HashSet<_> = resources.iter().map(|resource| id(resource)).collect();
-    stored.retain(|(_, id)| !named.contains(id));
-    if !stored.is_empty() {
-        // The cache may lag, so the API server has the last word.
-        let named: HashSet<_> = node.cluster.fetch_snapshot_uids().await?.into_iter().collect();
-        for (namespace, id) in stored.iter().filter(|(_, id)| !named.contains(id)) {
-            if let Some(_claim) = node.snapshots.claim(id) {
-                node.snapshots.remove(namespace, id).await?;
-            }
-        }
-    }
-    Ok(())
 }
 
 fn id(resource: &Snapshot) -> String {

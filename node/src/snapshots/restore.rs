@@ -12,7 +12,7 @@ use tiffin_proto::shim::{Bequest, Machine};
 use tiffin_store::Snapshot;
 use tokio::time::{Instant, sleep};
 
-use super::parse_template;
+use super::template;
 use crate::size::Demand;
 use crate::{Node, refusals};
 
@@ -63,7 +63,7 @@ pub async fn from(
     let description = snapshot.description();
     ensure!(description.quiet, "its guest did not answer when it was taken, so it is only good for forensics");
     let size = demand.take_over(description.machine.size, node.capacity)?;
-    let source = description.template.as_deref().map(parse_template).transpose()?.and_then(|template| template.spec);
+    let source = description.template.as_deref().map(template::parse).transpose()?.and_then(|template| template.spec);
     source.iter().zip(spec).try_for_each(|(source, spec)| refusals::check_clone(source, spec))?;
     let warm = match reset {
         Some(pod_uid) => node.snapshots.warm.copy(pod_uid, snapshot.id()).await,

@@ -18,7 +18,8 @@ use tiffin_vm::read_only;
 use tiffin_vm::snapshot::{unpack, unpack_file};
 use tokio::time::{Instant, sleep};
 
-use super::{FILES, blocking};
+use super::FILES;
+use super::work::blocking;
 use crate::flights::Flights;
 use crate::layers::Layers;
 

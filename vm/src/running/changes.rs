@@ -1,4 +1,4 @@
-//! What can be added to a running VM: image layers, disks, the node's block devices, RAM and vCPUs.
+//! What can be added to a running VM: a tap, image layers, disks, the node's block devices, RAM and vCPUs.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
@@ -12,6 +12,11 @@ use super::{State, Vm, in_time, open_kvm};
 use crate::disks::{SPARE, TopLayer};
 
 impl Vm {
+    /// For a VM that was thawed without one.
+    pub async fn plug(&self, tap: Fd) -> Result<()> {
+        self.state.lock().await.change(Change::Plug(tap)).await
+    }
+
     /// Attaches those that the guest does not have yet, and says where each lies on the image device.
     pub async fn attach(&self, layers: Vec<Layer>) -> Result<Vec<guest::Layer>> {
         let mut state = self.state.lock().await;

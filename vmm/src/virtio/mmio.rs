@@ -75,9 +75,7 @@ impl<D: Device + ?Sized> Mmio<D> {
         let readable = EpollFlags::EPOLLET | EpollFlags::EPOLLIN;
         // SAFETY: the doorbell is open, and outlives this borrow.
         events.add(unsafe { BorrowedFd::borrow_raw(self.doorbell.as_raw_fd()) }, EpollEvent::new(readable, guest))?;
-        if let Some(fd) = device.host() {
-            events.add(fd, EpollEvent::new(readable | EpollFlags::EPOLLOUT, host))?;
-        }
+        device.host().iter().try_for_each(|fd| watch_host(*fd, events, host))?;
         // The guest may have rung just before it was frozen.
         self.ring_doorbell();
         Ok(())
@@ -211,4 +209,8 @@ impl<D: Device + ?Sized> Inner<D> {
             _ => {}
         }
     }
+}
+
+pub fn watch_host(fd: BorrowedFd, events: &Epoll, token: u64) -> nix::Result<()> {
+    events.add(fd, EpollEvent::new(EpollFlags::EPOLLET | EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT, token))
 }

@@ -22,7 +22,7 @@ pub use block::Block;
 pub use buffers::Buffers;
 pub use entropy::Entropy;
 pub use files::Files;
-pub use mmio::{Mmio, MmioState};
+pub use mmio::{Mmio, MmioState, watch_host};
 pub use net::Net;
 use ring::{Chain, Ring};
 pub use vsock::{Vsock, VsockState};

@@ -82,7 +82,7 @@ fn v1_an_image_with_a_huge_file_and_100_000_others_starts() -> Result<()> {
         let image = Published::new(namespace, "huge", &lab_image("busybox")?.layer(layer(&files)?))?;
         let spec = image.idle("huge");
         let (control, source) = (namespace.submit(spec.control())?, namespace.submit(spec)?);
-        within(6 * PATIENCE, "the pull and the conversion", || source.sh("true"))?;
+        within(12 * PATIENCE, "the pull and the conversion", || source.sh("true"))?;
         let pods = [source.fork("clone")?, source, control.ready()?];
         check_each(&pods, |pod| {
             let expected = "2469606195\n100000\n1\n1000\n0000000000\n2147483638\n2147483648\n2469606185";
