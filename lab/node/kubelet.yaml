@@ -1,6 +1,6 @@
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+containerRuntimeEndpoint: unix:///run/tiffin/cri.sock
 cgroupDriver: systemd
 authentication:
   x509: {clientCAFile: /etc/lab/ca.crt}
@@ -25,3 +25,4 @@ runtimeRequestTimeout: 10m
 nodeStatusUpdateFrequency: 30s
 nodeLeaseDurationSeconds: 120
 containerLogMonitorInterval: 60s
+containerLogMaxSize: 100Mi

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use crate::cluster::{Lab, Shape, supervisor};
+use crate::cluster::{Lab, Shape, keeper, supervisor};
 use crate::process::{Run, exit_code};
 
 /// A Kubernetes cluster with this checkout's tiffin in it
@@ -45,6 +45,11 @@ enum Verb {
         #[arg(required = true, last = true)]
         command: Vec<String>,
     },
+    /// Reset a node as a power cut would, and wait until it is back
+    Reboot {
+        #[arg(default_value_t = 1, value_name = "N")]
+        number: u8,
+    },
     /// Copy programs into /usr/local/bin on every node
     Push {
         #[arg(required = true)]
@@ -65,6 +70,9 @@ enum Verb {
     },
     #[command(hide = true)]
     Supervise { nodes: u8, memory_gib: u32 },
+    /// Runs the operator beside the control plane
+    #[command(hide = true)]
+    Keep { program: PathBuf },
     /// The nodes' end of `node`
     #[command(hide = true)]
     Serve { token_file: PathBuf },
@@ -102,6 +110,12 @@ fn run(verb: Verb) -> Result<u8> {
             let argv: Vec<_> = command.iter().map(String::as_str).collect();
             return lab.attach(lab.node(number)?, &argv, io::stdin());
         }
+        Verb::Reboot { number } => {
+            let lab = Lab::running()?;
+            let node = lab.node(number)?;
+            lab.reboot(node)?;
+            product::await_sockets(&lab, node)?;
+        }
         Verb::Push { files } => {
             let lab = Lab::running()?;
             for file in files {
@@ -117,6 +131,7 @@ fn run(verb: Verb) -> Result<u8> {
             return lab.inside(|| Ok(exit_code(lab.command(&command[0])?.args(&command[1..]).tethered().status()?)));
         }
         Verb::Supervise { nodes, memory_gib } => supervisor::supervise(nodes, memory_gib)?,
+        Verb::Keep { program } => keeper::keep(&program)?,
         Verb::Serve { token_file } => {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, remote::PORT))?;
             remote::serve(&listener, &cache::read_text(token_file)?)?;

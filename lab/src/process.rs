@@ -96,6 +96,11 @@ pub fn wait_for(what: &str, limit: Duration, mut ready: impl FnMut() -> Result<b
     Ok(())
 }
 
+/// Repeats `attempt` until it succeeds. The error holds the last failure.
+pub fn retry<T>(what: &str, limit: Duration, attempt: impl Fn() -> Result<T>) -> Result<()> {
+    wait_for(what, limit, || Ok(attempt().is_ok())).or_else(|late| attempt().map(drop).context(late))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

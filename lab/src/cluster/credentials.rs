@@ -14,8 +14,9 @@ use crate::process::{Run, cmd};
 pub const ADMIN: &str = "admin";
 /// kube-proxy and the NetworkPolicy enforcer.
 pub const NETWORK: &str = "network";
-/// The daemon has this account's rights and no others, so the tests check the RBAC rules in `manifests/`.
+/// tiffin's programs have these accounts' rights and no others, so the tests check the RBAC rules in `manifests/`.
 pub const TIFFIN_NODE: &str = "system:serviceaccount:tiffin-system:tiffin-node";
+pub const TIFFIN_OPERATOR: &str = "system:serviceaccount:tiffin-system:tiffin-operator";
 
 pub fn kubelet(node: Node) -> String {
     format!("system:node:{}", node.name())
@@ -36,6 +37,7 @@ impl Credentials {
             (ADMIN.into(), "system:masters"),
             (NETWORK.into(), "system:masters"),
             (TIFFIN_NODE.into(), "system:serviceaccounts"),
+            (TIFFIN_OPERATOR.into(), "system:serviceaccounts"),
         ];
         for node in Node::all(nodes) {
             self.certify(&node.name(), Some(&format!("IP:{}", node.v4())))?;

@@ -24,7 +24,7 @@ const FILES: &[(&str, &str)] = &[
     // The lab's registry stands in for every other.
     ("etc/containerd/certs.d/_default/hosts.toml", "server = 'http://@REGISTRY@'\n"),
     ("etc/containerd/config.toml", include_str!("../../node/containerd.toml")),
-    ("etc/crictl.yaml", "runtime-endpoint: unix:///run/containerd/containerd.sock\ntimeout: 120\n"),
+    ("etc/crictl.yaml", "runtime-endpoint: unix:///run/tiffin/cri.sock\ntimeout: 120\n"),
     ("etc/hostname", "@NAME@\n"),
     ("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n@NODE_V4@ @NAME@\n"),
     ("etc/lab/kubelet.yaml", include_str!("../../node/kubelet.yaml")),
@@ -35,6 +35,7 @@ const FILES: &[(&str, &str)] = &[
     ("etc/systemd/system/kubelet.service", include_str!("../../node/kubelet.service")),
     ("etc/systemd/system/lab.target", include_str!("../../node/lab.target")),
     ("etc/systemd/system/network-policies.service", include_str!("../../node/network-policies.service")),
+    ("etc/systemd/system/tiffin-cri.service", include_str!("../../node/tiffin-cri.service")),
     ("etc/systemd/system/tiffin-lab.service", include_str!("../../node/tiffin-lab.service")),
     ("etc/systemd/system/tiffin-node.service", include_str!("../../node/tiffin-node.service")),
     (OVERLAY_PLUGIN, "#!/bin/sh\nexec /usr/local/bin/tiffin-lab overlay\n"),
@@ -77,8 +78,9 @@ fn pack_settings(state: &State, node: Node) -> Result<PathBuf> {
     }
     fs::create_dir_all(tree.join("usr/local/bin"))?;
     fs::copy("/proc/self/exe", tree.join("usr/local/bin/tiffin-lab"))?;
-    // containerd asks a shim for its features only at its own start, which comes before tiffin is installed.
-    cmd!("install", "-Dt", tree.join("opt/tiffin/bin"), product::binaries().join(product::SHIM)).quietly()?;
+    // Before tiffin is installed, containerd asks the shim for its features, and the kubelet needs the proxy.
+    let early = [product::SHIM, product::PROXY];
+    cmd!("install", "-Dt", tree.join("opt/lab/bin")).args(early).current_dir(product::binaries()).quietly()?;
 
     let archive = tree.with_extension("tar");
     cmd!("tar", "--create", "--file", archive, "--directory", tree, "etc", "opt", "usr").quietly()?;
@@ -95,7 +97,7 @@ fn qemu(system: &Path) -> Command {
     qemu
 }
 
-/// QEMU, attached to the tap that has the node's name, with its console on standard output.
+/// QEMU, with its console on standard output. Its tap and its control socket have the node's name.
 pub fn command(state: &State, node: Node, memory_gib: u32) -> Result<Command> {
     let drive = |file: &Path, mode| {
         format!("file={},format=raw,if=virtio,{mode}", file.display().to_string().replace(',', ",,"))
@@ -111,6 +113,7 @@ pub fn command(state: &State, node: Node, memory_gib: u32) -> Result<Command> {
     qemu.args(["-machine", "q35,sata=off,smbus=off", "-m", &format!("{memory_gib}G")])
         .args(["-name", &format!("{0},process=qemu-{0}", node.name())])
         .args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"])
+        .args(["-qmp", &format!("unix:{},abstract=on,server=on,wait=off", node.name())])
         .args(["-kernel", "vmlinuz", "-initrd", "initrd.img", "-append", &cmdline])
         // Writes go to a file in TMPDIR that has no name, and so cannot be left behind.
         .args(["-drive", &drive(Path::new("disk"), "snapshot=on,discard=unmap")])

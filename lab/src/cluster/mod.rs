@@ -1,8 +1,11 @@
 //! The running lab: a native control plane and virtual nodes, in a network with no route out.
 
+mod boot;
 mod credentials;
+pub mod keeper;
 mod machine;
 pub mod plan;
+mod qmp;
 mod start;
 mod state;
 pub mod supervisor;
@@ -24,7 +27,7 @@ use nix::unistd::Pid;
 use self::plan::Node;
 pub use self::start::{Lease, Shape};
 pub use self::state::State;
-use crate::process::{join, tail, wait_for};
+use crate::process::{Run, join, tail, wait_for};
 use crate::{cache, host, product, remote};
 
 const KEEP_ALIVE_SECONDS: u32 = 5;
@@ -88,6 +91,11 @@ impl Lab {
         Ok(command)
     }
 
+    /// Runs kubectl as the administrator, and returns its standard output.
+    pub fn kubectl(&self, args: &[&str]) -> Result<String> {
+        self.inside(|| self.state.kubectl().args(args).read())
+    }
+
     /// Runs a command on a node with our own standard output and error, and returns its exit code.
     pub fn attach(&self, node: Node, argv: &[&str], stdin: impl Read + Send + 'static) -> Result<u8> {
         let (stream, token) = self.dial(node)?;
@@ -104,9 +112,9 @@ impl Lab {
         Ok(stdout)
     }
 
-    /// Replaces a file on a node by renaming, so that running programs keep the old one.
+    /// Replaces a file on a node by renaming, so that running programs keep the old one. It survives a reboot.
     pub fn put(&self, node: Node, path: &str, contents: &[u8]) -> Result<()> {
-        let script = r#"install -D /dev/stdin "$0.$$" && mv "$0.$$" "$0""#;
+        let script = r#"install -D /dev/stdin "$0.$$" && mv "$0.$$" "$0" && sync "$0" "${0%/*}""#;
         self.execute(node, &["sh", "-c", script, path], Cursor::new(contents.to_vec())).map(drop)
     }
 

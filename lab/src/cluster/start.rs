@@ -2,21 +2,21 @@
 
 use std::env;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::setsid;
 
+use super::boot::START_TIMEOUT;
 use super::plan::MAX_NODES;
 use super::{Lab, State};
-use crate::process::{Run, contained, wait_for};
+use crate::process::{contained, wait_for};
 use crate::{build, cache};
 
 const DEFAULT_MEMORY_GIB: u32 = 12;
-const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args, Default)]
 pub struct Shape {
@@ -44,28 +44,11 @@ impl Lab {
         state.create(&build::parts()?, nodes)?;
         eprintln!("lab: starting; the logs are in {}", state.logs().display());
         let start = Instant::now();
-        let mut lease = Lease::spawn(&state, nodes, shape.memory.unwrap_or(DEFAULT_MEMORY_GIB))?;
-        lease.wait_for("the supervisor", || state.supervisor().is_some())?;
+        let lease = Lease::spawn(&state, nodes, shape.memory.unwrap_or(DEFAULT_MEMORY_GIB))?;
         let lab = Self::running()?;
-        for node in lab.nodes() {
-            lease
-                .wait_for(&format!("{} to boot", node.name()), || lab.execute(node, &["true"], io::empty()).is_ok())?;
-            // The firmware's clock is only right to the second.
-            let now = format!("--set=@{}", SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64());
-            lab.execute(node, &["date", &now], io::empty())?;
-        }
-        let ask = |query: &[&str]| lab.inside(|| state.kubectl().arg("get").args(query).read());
-        for node in lab.nodes() {
-            // A node is born with a taint, which goes some time after it is ready.
-            let taints = || ask(&["node", &node.name(), "--output=jsonpath={.spec.taints}"]);
-            lease.wait_for(&format!("{} to take pods", node.name()), || taints().is_ok_and(|list| list.is_empty()))?;
-            let tables = || lab.execute(node, &["nft", "list", "tables"], io::empty());
-            for daemon in ["kube-proxy", "kube-network-policies"] {
-                let has_rules = || tables().is_ok_and(|tables| tables.contains(daemon));
-                lease.wait_for(&format!("{daemon} on {}", node.name()), has_rules)?;
-            }
-        }
-        lease.wait_for("the default service account", || ask(&["serviceaccount", "default"]).is_ok())?;
+        lab.nodes().try_for_each(|node| lab.await_boot(node))?;
+        lab.nodes().try_for_each(|node| lab.await_services(node))?;
+        lab.wait_for("the default service account", || lab.kubectl(&["get", "serviceaccount", "default"]).is_ok())?;
         eprintln!("lab: started in {} s", start.elapsed().as_secs());
         Ok((lab, lease))
     }
@@ -80,18 +63,12 @@ impl Lease {
         command.stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
-        Ok(Self(Some(command.spawn().context("cannot run unshare")?)))
-    }
-
-    fn wait_for(&mut self, what: &str, mut ready: impl FnMut() -> bool) -> Result<()> {
-        wait_for(what, START_TIMEOUT, || {
-            if let Some(child) = &mut self.0
-                && child.try_wait()?.is_some()
-            {
-                bail!("the lab ended: {}", cache::read_text(State::locate().log("supervisor"))?);
-            }
-            Ok(ready())
-        })
+        let mut child = command.spawn().context("cannot run unshare")?;
+        wait_for("the supervisor", START_TIMEOUT, || {
+            ensure!(child.try_wait()?.is_none(), state.cause_of_end()?);
+            Ok(state.supervisor().is_some())
+        })?;
+        Ok(Self(Some(child)))
     }
 
     /// Lets the lab outlive us.

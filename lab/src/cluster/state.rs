@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 
 use super::credentials::{self, Credentials};
 use crate::build::Parts;
-use crate::cache;
+use crate::{cache, product};
 
 const WHOLE_FILE: libc::flock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
 
@@ -49,6 +49,10 @@ impl State {
         let mut lock = WHOLE_FILE;
         fcntl(File::open(self.0.join("running")).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
         (lock.l_pid > 0).then(|| Pid::from_raw(lock.l_pid))
+    }
+
+    pub fn cause_of_end(&self) -> Result<String> {
+        Ok(format!("the lab ended: {}", cache::read_text(self.log("supervisor"))?))
     }
 
     pub fn node_count(&self) -> Result<u8> {
@@ -101,12 +105,17 @@ impl State {
         self.0.join("python")
     }
 
+    /// The program that the supervisor keeps running, once it is installed.
+    pub fn operator(&self) -> PathBuf {
+        self.0.join(product::OPERATOR)
+    }
+
     /// A tmpfs that only the supervisor and its daemons see.
     pub fn scratch(&self) -> PathBuf {
         self.0.join("scratch")
     }
 
-    /// The hashes of what the nodes have been sent.
+    /// The hashes of what has been installed.
     pub fn installed(&self) -> PathBuf {
         self.0.join("installed")
     }

@@ -13,11 +13,12 @@ use anyhow::{Context, Result, bail};
 use nix::sys::wait::wait;
 use nix::unistd::Pid;
 
+use super::credentials::TIFFIN_OPERATOR;
 use super::plan::{self, Node, PodNetwork};
 use super::{State, machine};
 use crate::build::debian;
-use crate::cache;
-use crate::process::{Run, cmd, tail, wait_for};
+use crate::process::{Run, cmd, retry, tail};
+use crate::{cache, product};
 
 const ETCD: &str = "http://127.0.0.1:2379";
 
@@ -41,6 +42,7 @@ pub fn supervise(nodes: u8, memory_gib: u32) -> Result<()> {
     daemons.start_control_plane()?;
     daemons.start_dns()?;
     daemons.start_registry()?;
+    daemons.start_operator()?;
     daemons.watch()
 }
 
@@ -108,12 +110,12 @@ impl Daemons<'_> {
                 --kubelet-certificate-authority=ca.crt --kubelet-preferred-address-types=InternalIP"
             ),
         )?;
-        let ready = || Ok(self.state.kubectl().args(["get", "--raw=/readyz"]).quietly().is_ok());
-        wait_for("the API server", Duration::from_secs(180), ready)?;
+        let ready = || self.state.kubectl().args(["get", "--raw=/readyz"]).quietly();
+        retry("the API server", Duration::from_secs(180), ready)?;
         // The range of Services and the namespace kube-system may come a moment later.
         let objects = self.write_settings("objects.yaml", include_str!("objects.yaml"))?;
         let apply = || self.state.kubectl().args(["apply", "--filename"]).arg(&objects).quietly();
-        wait_for("the lab's objects", Duration::from_secs(30), || Ok(apply().is_ok())).or_else(|_| apply())?;
+        retry("the lab's objects", Duration::from_secs(30), apply)?;
         let client = "--kubeconfig=../kubeconfig --leader-elect=false --secure-port=0";
         self.start_part("kube-scheduler", client)?;
         self.start_part(
@@ -135,6 +137,13 @@ impl Daemons<'_> {
         fs::create_dir(self.state.pushed_images())?;
         let mut registry = debian::program(&self.state.registry_tree(), "docker-registry");
         self.start("registry", registry.arg("serve").arg(settings).current_dir(self.state.pushed_images()))
+    }
+
+    fn start_operator(&mut self) -> Result<()> {
+        let (credentials, kubeconfig) = (self.state.credentials(), self.state.scratch().join("operator.kubeconfig"));
+        cache::write(&kubeconfig, credentials.kubeconfig(TIFFIN_OPERATOR, &credentials.file("ca.crt"))?)?;
+        let keeper = cmd!("/proc/self/exe", "keep", self.state.operator());
+        self.start(product::OPERATOR, keeper.env_clear().env("KUBECONFIG", kubeconfig))
     }
 
     fn write_settings(&self, name: &str, template: &str) -> Result<PathBuf> {
