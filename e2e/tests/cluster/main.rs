@@ -12,6 +12,7 @@ mod images;
 mod network;
 mod pods;
 mod refusals;
+mod resets;
 mod resources;
 mod restarts;
 mod security;
