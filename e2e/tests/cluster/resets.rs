@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tiffin_e2e::{IDLE, Namespace, Pod, Spec, eventually, node, scenario, shell};
 
+use crate::volumes::store::Store;
+
 /// Counts each `USR1` in its memory, and prints the count.
 const COUNTER: &str =
     "trap 'n=$((n+1)); echo count $n | tee /dev/shm/count' USR1; trap 'exit 7' TERM; trap 'exit 3' USR2
@@ -92,6 +94,45 @@ fn ends_running_commands(namespace: &Namespace, pod: &Pod) -> Result<()> {
     pod.reset("one")?;
     assert_eq!(exec.wait()?.code(), Some(137));
     Ok(())
+}
+
+#[test]
+#[ignore = "long"]
+fn a_reset_keeps_what_is_the_pods_own_and_ends_its_debuggers() -> Result<()> {
+    scenario("reset-own", |namespace| {
+        let store = Store::create(namespace, "mkdir data")?;
+        let limits = |memory: &str| json!({"limits": {"cpu": "1", "memory": memory}, "requests": {"memory": memory}});
+        let script =
+            "exec 3>>/data/log; trap 'echo line >&3' USR1; touch /tmp/up; sleep 86400 & while :; do wait; done";
+        let pod = namespace.start(
+            Spec::shell("pod", script)
+                .with("volumes", json!([store.host_path("data", "data")]))
+                .with_main("volumeMounts", json!([{"name": "data", "mountPath": "/data"}]))
+                .with_main("resources", limits("32Mi")),
+        )?;
+        pod.sh("until [ -e /tmp/up ]; do sleep 0.1; done")?;
+        pod.checkpoint("small")?;
+        assert_eq!(namespace.snapshot("small")?["status"]["volumesLeftOut"], json!(["data"]));
+
+        let patch = |part: &str, spec: Value| {
+            namespace.kubectl(&["patch", "pod", "pod", "--subresource", part, "-p", &json!({"spec": spec}).to_string()])
+        };
+        patch("resize", json!({"containers": [{"name": "main", "resources": limits("256Mi")}]}))?;
+        patch("ephemeralcontainers", json!({"ephemeralContainers": [shell("debugger", IDLE, json!({}))]}))?;
+        pod.await_container("main", "grow", |status| status["resources"]["limits"]["memory"] == "256Mi")?;
+        pod.await_container("debugger", "run", |status| status["state"]["running"].is_object())?;
+        pod.sh("echo newer >/data/note")?;
+
+        let refusal = format!("{:#}", pod.reset("small").unwrap_err());
+        assert!(refusal.contains(r#"its writable volumes ["data"]"#), "{refusal}");
+        pod.annotate("tiffin.dev/share-volumes=data")?;
+        eventually("the node to see the annotation", || pod.reset("small"))?;
+        assert_eq!(pod.await_end_of("debugger")?["exitCode"], 137);
+        let seen = pod.sh("cat /sys/fs/cgroup/memory.max /data/note; dd if=/dev/zero of=/dev/null bs=200M count=1
+            kill -USR1 1; until [ -s /data/log ]; do sleep 0.1; done; sync")?;
+        assert_eq!([seen, store.sh("cat data/log")?], ["268435456\nnewer", "line"]);
+        namespace.empty()
+    })
 }
 
 #[test]
