@@ -1,7 +1,8 @@
 //! critest's results, and what the project promises of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
+use std::mem::discriminant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -19,7 +20,7 @@ struct Case {
     outcome: Outcome,
 }
 
-#[derive(PartialEq)]
+#[derive(Debug, PartialEq)]
 enum Outcome {
     Passed,
     Skipped,
@@ -50,6 +51,14 @@ impl Report {
         let names = passes.keys().cloned().collect();
         self.0.extend(passes);
         names
+    }
+
+    pub fn failed_titles(&self) -> Vec<&str> {
+        self.failures().map(|(_, case)| &*case.title).collect()
+    }
+
+    fn outcome(&self, name: &str) -> &Outcome {
+        self.0.get(name).map_or(&Outcome::Skipped, |case| &case.outcome)
     }
 
     fn passes(&self) -> impl Iterator<Item = (&String, &Case)> {
@@ -101,8 +110,7 @@ pub fn faults(runc: &Report, tiffin: &Report, excepted: &[&str]) -> Vec<String> 
         faults.push(format!("runc passes under {LEAST_PERCENT_FOR_RUNC}% of its cases; it fails {failed:#?}"));
     }
     for (name, case) in runc.passes() {
-        let outcome = tiffin.0.get(name).map_or(&Outcome::Skipped, |case| &case.outcome);
-        match (outcome, excepted.contains(&&*case.title)) {
+        match (tiffin.outcome(name), excepted.contains(&&*case.title)) {
             (Outcome::Passed, true) => faults.push(format!("tiffin passes the excepted case {name:?}")),
             (Outcome::Skipped, false) => faults.push(format!("{name:?} is skipped for tiffin alone")),
             (Outcome::Failed(why), false) => faults.push(format!("tiffin fails {name:?}: {why}")),
@@ -112,6 +120,17 @@ pub fn faults(runc: &Report, tiffin: &Report, excepted: &[&str]) -> Vec<String> 
     let needless = excepted.iter().filter(|&&title| !runc.passes().any(|(_, case)| case.title == title));
     faults.extend(needless.map(|title| format!("{title:?} is excepted, but is no case that runc passes")));
     faults
+}
+
+/// Each case that ends otherwise through the proxy. Messages are not compared, since they hold ids.
+pub fn proxy_faults(handler: &str, direct: &Report, proxied: &Report) -> Vec<String> {
+    let names = BTreeSet::from_iter(direct.0.keys().chain(proxied.0.keys()));
+    let fault = |name: &String| {
+        let (without, with) = (direct.outcome(name), proxied.outcome(name));
+        (discriminant(without) != discriminant(with))
+            .then(|| format!("under {handler}, {name:?} is {without:?} without the proxy, but {with:?} with it"))
+    };
+    names.into_iter().filter_map(fault).collect()
 }
 
 #[cfg(test)]
@@ -153,6 +172,14 @@ mod tests {
         assert!(judged("pp", "ps", &[]).contains("skipped for tiffin"));
         assert!(judged("pp", "pp", &["1"]).contains("passes the excepted case"));
         assert!(judged("ps", "ps", &["1"]).contains("no case that runc passes"));
+    }
+
+    #[test]
+    fn each_case_has_to_end_through_the_proxy_as_without_it() {
+        let differing = |direct, proxied| proxy_faults("runc", &report(direct), &report(proxied)).len();
+        assert_eq!(differing("pfs", "pfs"), 0);
+        assert_eq!(differing("pfs", "fsp"), 3);
+        assert_eq!((differing("pp", "p"), differing("p", "pf")), (1, 1));
     }
 
     #[test]
