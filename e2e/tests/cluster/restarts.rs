@@ -6,10 +6,10 @@ use tiffin_e2e::{Pod, Spec, check_together, eventually, node, scenario_alone};
 const COUNTER: &str = "trap exit TERM; while :; do echo $((n += 1)); sleep 1; done";
 
 #[test]
-fn o2_logs_and_exec_go_on_after_containerd_and_the_kubelet_restart() -> Result<()> {
+fn o2_logs_and_exec_go_on_after_containerd_the_kubelet_and_the_proxy_restart() -> Result<()> {
     scenario_alone("o2", |namespace| {
         let pods = namespace.start_each_way(Spec::shell("counter", COUNTER))?;
-        for service in ["containerd", "kubelet"] {
+        for service in ["containerd", "kubelet", "tiffin-cri"] {
             node::sh(&format!("systemctl restart {service}"))?;
             check_together(&pods, |pod| {
                 let then = eventually("the log", || count(pod))?;
