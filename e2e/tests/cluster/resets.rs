@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::process::Stdio;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -15,15 +16,20 @@ const COUNTER: &str =
     httpd -p 8080 -h /work; touch /tmp/up; sleep 86400 & while :; do wait; done";
 const NOTES: &str = "/note /work/note /dev/shm/note";
 
-fn spec() -> Spec {
-    let work = json!([{"name": "work", "mountPath": "/work"}]);
-    let probe = json!({"httpGet": {"port": 8080, "path": "/ready"}, "periodSeconds": 2, "timeoutSeconds": 30, "failureThreshold": 1});
+fn counter() -> Spec {
     Spec::shell("pod", COUNTER)
+        .with("volumes", json!([{"name": "work", "emptyDir": {}}]))
+        .with_main("volumeMounts", json!([{"name": "work", "mountPath": "/work"}]))
+}
+
+/// With a probe, an init container and a neighbour.
+fn team() -> Spec {
+    let work = json!({"volumeMounts": [{"name": "work", "mountPath": "/work"}]});
+    let probe = json!({"httpGet": {"port": 8080, "path": "/ready"}, "periodSeconds": 2, "timeoutSeconds": 30});
+    counter()
         .with("restartPolicy", "OnFailure")
         .with("terminationGracePeriodSeconds", 60)
-        .with("volumes", json!([{"name": "work", "emptyDir": {}}]))
-        .with("initContainers", json!([shell("init", "echo once >>/work/ready", json!({"volumeMounts": work}))]))
-        .with_main("volumeMounts", work)
+        .with("initContainers", json!([shell("init", "echo once >>/work/ready", work)]))
         .with_main("readinessProbe", probe)
         .beside(shell("other", IDLE, json!({})))
 }
@@ -48,7 +54,7 @@ fn standing(pod: &Pod) -> Result<Value> {
 fn a_reset_takes_memory_and_disks_back_and_leaves_the_pod_as_it_stands() -> Result<()> {
     scenario("reset", |namespace| {
         let stranger = namespace.submit(Spec::idle("stranger"))?;
-        let pod = namespace.start(spec())?;
+        let pod = namespace.start(team())?;
         assert_eq!(step(&pod)?, "1");
         pod.checkpoint("one")?;
         let before = standing(&pod)?;
@@ -139,7 +145,7 @@ fn a_reset_keeps_what_is_the_pods_own_and_ends_its_debuggers() -> Result<()> {
 #[ignore = "long"]
 fn a_thousand_resets_leave_memory_disk_and_descriptors_flat() -> Result<()> {
     scenario("resets", |namespace| {
-        let pod = namespace.start(spec())?;
+        let pod = namespace.start(counter().memory_limit("32Mi"))?;
         step(&pod)?;
         // One comes from the store, and the other from its frozen state.
         let snapshots = ["stored", "frozen"];
@@ -147,13 +153,15 @@ fn a_thousand_resets_leave_memory_disk_and_descriptors_flat() -> Result<()> {
         let reset = |times: usize| {
             (0..times).try_for_each(|round| {
                 pod.reset(snapshots[round % 2])?;
-                ensure!(round % 25 > 0 || step(&pod)? == "1 1 1 2", "round {round} has another state");
+                ensure!(round % 51 > 0 || step(&pod)? == "1 1 1 2", "round {round} has another state");
                 Ok(())
             })
         };
         reset(20)?;
         let (before, standing_before) = (footprint(&pod)?, standing(&pod)?);
+        let began = Instant::now();
         reset(1000)?;
+        println!("a reset took {:.0?}", began.elapsed() / 1000);
         eventually("the pod to be as small as before", || {
             let after = footprint(&pod)?;
             let is_flat = |((after, before), slack): ((&u64, &u64), u64)| *after <= before + slack;

@@ -133,12 +133,11 @@ fn attach(namespace: &Namespace, pod: &Pod, burst: usize) -> Result<()> {
     expect_both_bursts(pod, burst)
 }
 
-/// The log mixes standard output and error, and the kubelet can rotate it. So this reads its files.
+/// `kubectl logs` mixes standard output and error, so this reads the file. It compares the digits, however they are cut.
 fn expect_both_bursts(pod: &Pod, burst: usize) -> Result<()> {
-    let log = format!("/var/log/pods/*_{}/main", pod.uid);
-    let whole = format!("cd {log}; for part in $(ls -tr); do zcat -f $part; done");
-    let sums = format!("for name in stdout stderr; do ({whole}) | grep -F $name | cut -d' ' -f4 | cksum; done");
-    let sums = node::sh(&format!("{sums}; seq {burst} | cksum"))?;
+    let (log, sum) = (format!("/var/log/pods/*_{}/main/0.log", pod.uid), "tr -cd 0-9 | cksum");
+    let sums = format!("for name in stdout stderr; do grep -F $name {log} | cut -d' ' -f4 | {sum}; done");
+    let sums = node::sh(&format!("{sums}; seq {burst} | {sum}"))?;
     ensure!(sums.lines().all(|sum| sums.ends_with(sum)), "of stdout, stderr and what they should be: {sums}");
     Ok(())
 }
@@ -147,7 +146,8 @@ fn expect_both_bursts(pod: &Pod, burst: usize) -> Result<()> {
 #[ignore = "long"]
 fn p1_no_exit_overtakes_the_output() -> Result<()> {
     scenario("p1", |namespace| {
-        let burst = |n| Spec::shell(&format!("burst-{n}"), "seq 200000 >&2; exec seq 200000");
+        // Without line ends, each of which takes an emulated containerd a millisecond.
+        let burst = |n| Spec::shell(&format!("burst-{n}"), "seq -s, 200000 >&2; exec seq -s, 200000");
         for round in 0..25 {
             for pod in namespace.submit_all([2 * round, 2 * round + 1].map(burst))? {
                 assert_eq!(pod.await_end_of("main")?["exitCode"], 0);
