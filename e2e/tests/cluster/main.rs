@@ -2,6 +2,7 @@
 
 mod canary;
 mod containers;
+mod cri;
 mod daemon;
 mod egress;
 mod failures;
@@ -10,12 +11,15 @@ mod fork;
 mod health;
 mod images;
 mod network;
+mod pair;
 mod pods;
+mod reboot;
 mod refusals;
 mod resets;
 mod resources;
 mod restarts;
 mod security;
+mod snapshots;
 mod streams;
 mod subject;
 mod volumes;

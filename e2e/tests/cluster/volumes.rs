@@ -2,7 +2,7 @@
 
 mod host;
 mod own;
-mod store;
+pub mod store;
 
 use serde_json::{Value, json};
 use tiffin_e2e::Spec;

@@ -1,0 +1,51 @@
+//! The node's daemon dies while it writes a snapshot.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tiffin_e2e::{Spec, eventually, node, scenario_alone};
+
+use super::{DIGEST_BALLAST, STORE, add_ballast, stored_files, submit_snapshot, verdict};
+
+#[test]
+#[ignore = "long"]
+fn a_write_that_is_killed_leaves_a_whole_snapshot_or_none() -> Result<()> {
+    scenario_alone("killed-writes", |namespace| {
+        let source = namespace.start(Spec::idle("source").memory_limit("128Mi"))?;
+        let digest = add_ballast(&source, 48)?;
+        let mut failures = 0;
+        // At the draft's start, at its first chunk, in its middle, at its manifest, and once it is committed.
+        let moments = [("scratch/*", 1), ("chunks/*", 1), ("chunks/*", 24), ("*/*/manifest", 1), ("snapshots/*", 1)];
+        for (round, (pattern, count)) in moments.into_iter().enumerate() {
+            let name = &format!("round-{round}");
+            let kill = format!(
+                r#"daemon=$(systemctl show --value -p MainPID tiffin-node); touch /run/{namespace}
+                timeout 120 sh -c 'until set -- {STORE}/{namespace}/{pattern}; [ -e "$1" ] && [ $# -ge {count} ]; do :; done
+                    kill -KILL $0' $daemon"#,
+                namespace = namespace.name()
+            );
+            std::thread::scope(|scope| {
+                let killer = scope.spawn(|| node::sh(&kill));
+                eventually("the trap to be set", || node::sh(&format!("rm /run/{}", namespace.name())))?;
+                submit_snapshot(namespace, name, json!({"source": {"pod": "source"}}))?;
+                killer.join().expect("it does not panic")
+            })?;
+
+            let verdict = verdict(namespace, name)?;
+            println!("killed at {count} of {pattern}: {verdict}");
+            if verdict.starts_with("Stored") {
+                assert_eq!(namespace.restore(name, name)?.sh(DIGEST_BALLAST)?, digest);
+                namespace.kubectl(&["delete", "pod,snapshot", name])?;
+            } else {
+                failures += 1;
+            }
+            eventually("nothing to be left", || {
+                ensure!(stored_files(namespace)? == 0);
+                Ok(())
+            })?;
+        }
+        assert!(failures > 0, "no kill came in time");
+        source.checkpoint("unharmed")?;
+        assert_eq!(namespace.restore("unharmed", "unharmed")?.sh(DIGEST_BALLAST)?, digest);
+        Ok(())
+    })
+}
