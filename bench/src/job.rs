@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 /// The first process of a pod or a VM that only waits.
 pub const IDLE: [&str; 3] = ["sh", "-c", "trap exit TERM; sleep 86400 & wait"];
 
+/// The note with the disk space that a snapshot took.
+pub const STORED: &str = "stored (MiB)";
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
     /// Repeats a trial below the kubelet, each time with new VMs.
@@ -16,6 +19,9 @@ pub enum Job {
     StartPods { runs: usize },
     /// Runs a command through the CRI in each of these containers in turn, and answers in that order.
     Exec { containers: [String; 2], runs: usize },
+    /// Makes CRI calls about these containers, through the proxy and directly in turn. Each run answers with the times
+    /// of the whole mix in that order, and then with those of its queries.
+    Proxy { containers: [String; 2], runs: usize },
     /// Notes the node's memory use, for the next `Footprints`.
     MarkMemory,
     /// The memory of the clones made since the mark, each given by its processes.
@@ -41,6 +47,23 @@ pub enum Trial {
     Start { vms: usize },
     /// Two samples: the task in a new VM, and then in a clone of that.
     Work(Task),
+    /// From the request until a command has finished in the VM that replaces one which has rewritten `mib`.
+    Reset { mib: usize, from: Kept },
+    /// From the request until a command has finished, with nothing in the page cache.
+    Restore { mib: usize, from: Kept },
+    /// From the request for a second snapshot until it is durable and a command has finished in the source.
+    Snapshot { mib: usize, changed: usize },
+}
+
+/// What tiffin's node still has of a snapshot. A peer has only one form.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Kept {
+    /// The frozen state, as for a while after the pod's last snapshot.
+    State,
+    /// The files that an earlier restore has unpacked.
+    Files,
+    /// Only what is in the store.
+    Chunks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,7 +3,8 @@
 mod cri;
 mod memory;
 mod monitor;
-mod network;
+mod proxy;
+mod snapshots;
 mod stall;
 mod system;
 mod tasks;
@@ -59,11 +60,11 @@ impl Server {
                 repeat(runs, || trials::run(&tiffin, trial)).await
             }
             Job::Vms { subject: Subject::Firecracker, trial, runs } => {
-                let peer = Peer::<Firecracker>::new(trials::image(trial)).await?;
+                let peer = Peer::<Firecracker>::new(trials::image(trial), trials::needs_disk(trial)).await?;
                 repeat(runs, || trials::run(&peer, trial)).await
             }
             Job::Vms { subject: Subject::Qemu, trial, runs } => {
-                let peer = Peer::<Qemu>::new(trials::image(trial)).await?;
+                let peer = Peer::<Qemu>::new(trials::image(trial), trials::needs_disk(trial)).await?;
                 repeat(runs, || trials::run(&peer, trial)).await
             }
             Job::StartPods { runs } => {
@@ -76,6 +77,12 @@ impl Server {
                 // The first command in each container fills its caches.
                 repeat(1, || cri::exec_in_each(&containers)).await?;
                 repeat(runs, || cri::exec_in_each(&containers)).await
+            }
+            Job::Proxy { containers, runs } => {
+                let ways = proxy::Ways::connect(containers).await?;
+                // The first calls set up the connections.
+                repeat(1, || ways.call_each()).await?;
+                repeat(runs, || ways.call_each()).await
             }
             Job::MarkMemory => {
                 self.mark = Some(Usage::read()?);

@@ -68,7 +68,8 @@ pub fn fork(mib: usize, runs: usize) -> Result<Measured> {
     Ok(Measured { unit: "ms", tiffin, peer, peer_name: "runc" })
 }
 
-pub fn exec(node: &mut Node, runs: usize) -> Result<Measured> {
+/// Runs a job on the containers of two idle pods: tiffin's, and runc's.
+pub fn with_idle_pods(node: &mut Node, job: impl FnOnce([String; 2]) -> Job) -> Result<Vec<Sample>> {
     let namespace = Namespace::create("bench")?;
     let start = |spec| {
         let status = namespace.start(spec)?.status()?;
@@ -77,8 +78,8 @@ pub fn exec(node: &mut Node, runs: usize) -> Result<Measured> {
     };
     let spec = sized(Spec::new("idle", BUSYBOX, &IDLE));
     let containers = [start(spec.clone())?, start(spec.control())?];
-    let measured = Measured::beside_runc(&node.run(&Job::Exec { containers, runs })?);
-    namespace.empty().map(|()| measured)
+    let samples = node.run(&job(containers))?;
+    namespace.empty().map(|()| samples)
 }
 
 fn run_command(pod: &Pod) -> Result<()> {

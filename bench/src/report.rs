@@ -41,10 +41,10 @@ struct Details {
 }
 
 impl Measured {
-    /// From times that were taken under tiffin and runc in turn.
-    pub fn beside_runc(samples: &[Sample]) -> Self {
+    /// From times that were taken with tiffin and with the peer in turn.
+    pub fn in_turn(peer_name: &'static str, samples: &[Sample]) -> Self {
         let [tiffin, peer] = deal(samples);
-        Self { unit: "ms", tiffin, peer, peer_name: "runc" }
+        Self { unit: "ms", tiffin, peer, peer_name }
     }
 
     /// For a trial that gives two samples in each run.

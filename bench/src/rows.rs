@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::job::{Job, Subject, Task, Trial};
+use crate::job::{Job, Kept, STORED, Sample, Subject, Task, Trial};
 use crate::pods;
 use crate::remote::Node;
 use crate::report::{Measured, Outcome};
@@ -26,11 +26,15 @@ enum Work {
         mib: usize,
     },
     Exec,
+    Proxy,
     PodStart,
 }
 
+/// A snapshot may store a quarter more than has changed.
+const STORAGE_TARGET: f64 = 0.8;
+
 /// `pod-start` is last, since it stops the kubelet.
-const CASES: [Case; 18] = [
+const CASES: [Case; 24] = [
     case("pause", "8 MiB", 2.0, 3, Work::Vms(Trial::Pause { mib: 8, forks: 1 })),
     case("pause", "64 MiB", 20.0, 3, Work::Vms(Trial::Pause { mib: 64, forks: 1 })),
     case("pause", "512 MiB", 100.0, 2, Work::Vms(Trial::Pause { mib: 512, forks: 1 })),
@@ -44,10 +48,16 @@ const CASES: [Case; 18] = [
     case("work", "numpy", 1.0, 2, Work::Vms(Trial::Work(Task::Numpy))),
     case("work", "untar", 1.0, 1, Work::Vms(Trial::Work(Task::Untar))),
     case("work", "tcp", 1.0, 2, Work::Vms(Trial::Work(Task::Tcp))),
+    case("reset", "frozen", 3.0, 3, Work::Vms(Trial::Reset { mib: 64, from: Kept::State })),
+    case("reset", "unpacked", 3.0, 3, Work::Vms(Trial::Reset { mib: 64, from: Kept::Files })),
+    case("restore", "unpacked", 2.0, 2, Work::Vms(Trial::Restore { mib: 512, from: Kept::Files })),
+    case("restore", "first", 2.0, 1, Work::Vms(Trial::Restore { mib: 512, from: Kept::Chunks })),
+    case("snapshot", "64 MiB", 1.0, 2, Work::Vms(Trial::Snapshot { mib: 896, changed: 64 })),
     case("density", "idle", 2.0, 8, Work::Density),
     case("pod-fork", "8 MiB", 1.0, 3, Work::PodFork { mib: 8 }),
     case("pod-fork", "512 MiB", 1.0, 3, Work::PodFork { mib: 512 }),
     case("exec", "true", 2.0, 20, Work::Exec),
+    case("cri-proxy", "mix", 0.87, 40, Work::Proxy),
     case("pod-start", "busybox", 1.5, 5, Work::PodStart),
 ];
 
@@ -77,13 +87,19 @@ impl Case {
         [self.row, &self.full_name()].iter().any(|own| own.eq_ignore_ascii_case(name.trim()))
     }
 
-    /// A case of `work` has two outcomes, and any other has one.
+    /// A case has one outcome, or two.
     pub fn run(&self, node: &mut Node) -> Result<Vec<Outcome>> {
-        let judge = |measured: Measured, label: &str| measured.judge(self.row, label, self.target);
         let measured = self.measure(node)?;
-        let Work::Vms(Trial::Work(_)) = self.work else { return Ok(vec![judge(measured, self.label)?]) };
-        let [fresh, forked] = measured.split();
-        Ok(vec![judge(fresh, self.label)?, judge(forked, &format!("{}, forked", self.label))?])
+        let ([first, second], label, target) = match self.work {
+            Work::Vms(Trial::Work(_)) => (measured.split(), &*format!("{}, forked", self.label), self.target),
+            Work::Proxy => (measured.split(), "its queries", self.target),
+            Work::Vms(Trial::Snapshot { changed, .. }) => {
+                let stored = stored(&measured.tiffin, changed);
+                ([measured, stored], "bytes stored", STORAGE_TARGET)
+            }
+            _ => return Ok(vec![measured.judge(self.row, self.label, self.target)?]),
+        };
+        Ok(vec![first.judge(self.row, self.label, self.target)?, second.judge(self.row, label, target)?])
     }
 
     fn measure(&self, node: &mut Node) -> Result<Measured> {
@@ -98,8 +114,15 @@ impl Case {
             }),
             Work::Density => pods::density(node, self.runs),
             Work::PodFork { mib } => pods::fork(mib, self.runs),
-            Work::Exec => pods::exec(node, self.runs),
-            Work::PodStart => Ok(Measured::beside_runc(&node.run(&Job::StartPods { runs: self.runs })?)),
+            Work::Exec => {
+                let samples = pods::with_idle_pods(node, |containers| Job::Exec { containers, runs: self.runs })?;
+                Ok(Measured::in_turn("runc", &samples))
+            }
+            Work::Proxy => {
+                let samples = pods::with_idle_pods(node, |containers| Job::Proxy { containers, runs: self.runs })?;
+                Ok(Measured::in_turn("containerd", &samples))
+            }
+            Work::PodStart => Ok(Measured::in_turn("runc", &node.run(&Job::StartPods { runs: self.runs })?)),
         }
     }
 }
@@ -112,6 +135,11 @@ pub fn compare(node: &mut Node, trial: Trial, runs: usize) -> Result<Measured> {
         peer: node.repeat(node.peer, trial, runs)?,
         peer_name: node.peer.name(),
     })
+}
+
+fn stored(snapshots: &[Sample], changed_mib: usize) -> Measured {
+    let tiffin = snapshots.iter().filter_map(|sample| sample.notes.get(STORED).copied()).map(Sample::new).collect();
+    Measured { unit: "MiB", tiffin, peer: vec![Sample::new(changed_mib as f64)], peer_name: "what has changed" }
 }
 
 #[cfg(test)]

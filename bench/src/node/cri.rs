@@ -11,7 +11,7 @@ use tiffin_bare::BUSYBOX;
 use super::system::Temporary;
 use crate::job::{IDLE, Sample};
 
-const ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
+pub const CONTAINERD: &str = "unix:///run/containerd/containerd.sock";
 const SLICE: &str = "tiffinbench.slice";
 
 pub struct Cri {
@@ -35,7 +35,7 @@ impl Cri {
     }
 
     async fn start(&self, handler: &str) -> Result<Sample> {
-        let mut client = RuntimeServiceClient::connect(ENDPOINT).await?;
+        let mut client = RuntimeServiceClient::connect(CONTAINERD).await?;
         let name = format!("bench-{}-{}", std::process::id(), self.pods.replace(self.pods.get() + 1));
         let logs = tempfile::tempdir()?;
         let config = Some(sandbox(&name, &logs.path().to_string_lossy()));
@@ -66,7 +66,7 @@ impl Cri {
 }
 
 pub async fn exec_in_each(containers: &[String]) -> Result<Vec<Sample>> {
-    let mut client = RuntimeServiceClient::connect(ENDPOINT).await?;
+    let mut client = RuntimeServiceClient::connect(CONTAINERD).await?;
     // A connection's first call also sets it up.
     client.version(VersionRequest::default()).await?;
     let mut samples = Vec::new();
@@ -78,11 +78,11 @@ pub async fn exec_in_each(containers: &[String]) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-fn run_true(container_id: String) -> ExecSyncRequest {
+pub fn run_true(container_id: String) -> ExecSyncRequest {
     ExecSyncRequest { container_id, cmd: vec!["true".into()], timeout: 120 }
 }
 
-fn succeed(code: i32) -> Result<()> {
+pub fn succeed(code: i32) -> Result<()> {
     ensure!(code == 0, "`true` has ended with code {code}");
     Ok(())
 }

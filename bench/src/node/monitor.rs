@@ -8,6 +8,7 @@ mod tiffin;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use tiffin_bare::CONTAINER;
 use tiffin_vm::Size;
 use tiffin_vm::agent::{Agent, Finished, Process};
 
@@ -15,6 +16,7 @@ pub use self::firecracker::Firecracker;
 pub use self::peer::Peer;
 pub use self::qemu::Qemu;
 pub use self::tiffin::Tiffin;
+use crate::job::Kept;
 
 const SIZE: Size = Size { vcpus: 1, memory: 1 << 30 };
 
@@ -32,6 +34,7 @@ pub enum Role {
 pub trait Monitor {
     type Vm: Vm;
     type Frozen;
+    type Saved;
 
     async fn prepare_starts(&self, _count: usize) -> Result<()> {
         Ok(())
@@ -49,6 +52,16 @@ pub trait Monitor {
 
     /// Returns once `true` has finished in the container of every clone.
     async fn thaw(&self, frozen: Self::Frozen, count: usize) -> Result<Vec<Self::Vm>>;
+
+    /// Returns once the snapshot is durable, with the disk space that it took if that is known.
+    async fn save(&self, source: &mut Self::Vm, earlier: Option<Self::Saved>) -> Result<(Self::Saved, Option<u64>)>;
+
+    async fn prepare_restore(&self, _saved: &mut Self::Saved, _from: Kept) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns once `true` has finished in the container. It kills `replaced`, and does not wait for its end.
+    async fn restore(&self, saved: &mut Self::Saved, replaced: Option<&mut Self::Vm>) -> Result<Self::Vm>;
 }
 
 pub trait Vm {
@@ -62,6 +75,10 @@ pub trait Vm {
     }
 
     async fn end(self);
+}
+
+pub async fn run_true(agent: &Agent) -> Result<()> {
+    succeed(agent.run(CONTAINER, &["true"]).await?)
 }
 
 pub fn succeed(command: Finished) -> Result<()> {

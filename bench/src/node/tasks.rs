@@ -5,14 +5,13 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tiffin_bare::{CONTAINER, sh};
+use tiffin_bare::{CONTAINER, network, sh};
 use tiffin_proto::guest;
 use tiffin_vm::agent::Agent;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 
 use super::monitor::succeed;
-use super::network;
 use crate::job::{Sample, Task};
 
 const DIRECTORIES: usize = 100;

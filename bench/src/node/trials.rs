@@ -10,11 +10,16 @@ use tiffin_bare::{BUSYBOX, PYTHON, sh};
 use super::memory::{self, Usage};
 use super::monitor::{Monitor, Role, Vm, succeed};
 use super::workload::Source;
-use super::{stall, tasks};
+use super::{snapshots, stall, tasks};
 use crate::job::{IDLE, Sample, Task, Trial};
 
 pub fn image(trial: Trial) -> &'static str {
     if matches!(trial, Trial::Work(_)) { PYTHON } else { BUSYBOX }
+}
+
+/// Any other trial spares a peer's snapshots the disk.
+pub fn needs_disk(trial: Trial) -> bool {
+    matches!(trial, Trial::Restore { .. } | Trial::Snapshot { .. })
 }
 
 pub async fn run(monitor: &impl Monitor, trial: Trial) -> Result<Vec<Sample>> {
@@ -24,6 +29,9 @@ pub async fn run(monitor: &impl Monitor, trial: Trial) -> Result<Vec<Sample>> {
         Trial::Density { clones } => density(monitor, clones).await?,
         Trial::Start { vms } => vec![start(monitor, vms).await?],
         Trial::Work(task) => work(monitor, task).await?.into(),
+        Trial::Reset { mib, from } => vec![snapshots::reset(monitor, mib, from).await?],
+        Trial::Restore { mib, from } => vec![snapshots::restore(monitor, mib, from).await?],
+        Trial::Snapshot { mib, changed } => vec![snapshots::second(monitor, mib, changed).await?],
     })
 }
 
@@ -34,7 +42,7 @@ async fn pause(monitor: &impl Monitor, mib: usize, forks: usize) -> Result<Sampl
     for _ in 1..forks {
         _earlier = Some(monitor.freeze(&mut source.vm).await?);
         source.reconnect().await?;
-        source.dirty().await?;
+        source.dirty(mib).await?;
     }
     let sample = stall::measure(monitor, &mut source).await?.note("fork number", forks as f64);
     source.vm.end().await;
@@ -47,7 +55,7 @@ async fn fork(monitor: &impl Monitor, mib: usize, count: usize) -> Result<Sample
     let (frozen, _) = monitor.freeze(&mut source.vm).await?;
     let freeze = began.elapsed();
     let clones = monitor.thaw(frozen, count).await?;
-    let sample = with_notes(Sample::time(began.elapsed()).note_time("freeze", freeze), counts(&clones[0]));
+    let sample = with_counts(Sample::time(began.elapsed()).note_time("freeze", freeze), &clones[0]);
     end(clones.into_iter().chain([source.vm])).await;
     Ok(sample)
 }
@@ -73,7 +81,7 @@ async fn start(monitor: &impl Monitor, count: usize) -> Result<Sample> {
         succeed(main.finish().await?).map(|()| vm)
     }))
     .await?;
-    let sample = with_notes(Sample::time(began.elapsed()), counts(&vms[0]));
+    let sample = with_counts(Sample::time(began.elapsed()), &vms[0]);
     end(vms).await;
     Ok(sample)
 }
@@ -106,8 +114,12 @@ async fn freeze_untimed<M: Monitor>(monitor: &M, source: &mut M::Vm, clones: usi
 }
 
 /// Waits, so that their teardown is not part of the next run.
-async fn end(vms: impl IntoIterator<Item = impl Vm>) {
+pub async fn end(vms: impl IntoIterator<Item = impl Vm>) {
     join_all(vms.into_iter().map(Vm::end)).await;
+}
+
+pub fn with_counts(sample: Sample, vm: &impl Vm) -> Sample {
+    with_notes(sample, counts(vm))
 }
 
 fn with_notes<'a>(sample: Sample, notes: impl IntoIterator<Item = (&'a str, f64)>) -> Sample {

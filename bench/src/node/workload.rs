@@ -27,12 +27,12 @@ impl<V: Vm> Source<V> {
         source.expect("ready").await?;
         monitor.prepare_forks(&mut source.vm, clones).await?;
         source.reconnect().await?;
-        source.dirty().await?;
+        source.dirty(mib).await?;
         Ok(source)
     }
 
-    pub async fn dirty(&mut self) -> Result<()> {
-        self.main.handle().write_stdin(b"dirty\n").await?;
+    pub async fn dirty(&mut self, mib: usize) -> Result<()> {
+        self.main.handle().write_stdin(format!("{mib}\n").as_bytes()).await?;
         self.expect("dirty").await
     }
 

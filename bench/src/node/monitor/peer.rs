@@ -13,24 +13,23 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tempfile::TempDir;
-use tiffin_bare::{CONTAINER, container, create, layers};
+use tiffin_bare::{CONTAINER, container, create, layers, network};
 use tiffin_proto::guest::{Identity, Layer};
 use tiffin_vm::agent::{Agent, Process};
 use tiffin_vm::{console_tail, format_disk, read_only};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
-use super::{Monitor, Role, Vm, succeed};
-use crate::node::network;
+use super::{Monitor, Role, Vm, run_true};
 use crate::node::system::{self, Temporary, poll};
 
 /// Files in a VM's directory, where its monitor runs. Snapshots hold these paths, so they are relative.
 pub const DISK: &str = "disk";
 pub const API: &str = "api";
 pub const IMAGE: &str = "../image";
-/// These lie in huge pages. There is one source at a time.
-pub const SNAPSHOT_MEMORY: &str = "../huge/memory";
-pub const SNAPSHOT_STATE: &str = "../huge/state";
+/// These lie in huge pages, or on the node's disk. There is one source at a time.
+pub const SNAPSHOT_MEMORY: &str = "../snapshot/memory";
+pub const SNAPSHOT_STATE: &str = "../snapshot/state";
 const CONSOLE: &str = "console";
 
 const TRANSPARENT_HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
@@ -73,17 +72,19 @@ pub struct PeerVm<E> {
 }
 
 impl<E: Engine> Peer<E> {
-    pub async fn new(image: &str) -> Result<Self> {
+    pub async fn new(image: &str, on_disk: bool) -> Result<Self> {
         E::prepare_node()?;
-        let root = format!("/dev/shm/tiffin-bench-{}", std::process::id());
+        let [root, disk] = ["/dev/shm", "/var/tmp"].map(|it| format!("{it}/tiffin-bench-{}", std::process::id()));
+        let snapshots = if on_disk { &disk } else { "huge" };
         let modes = fs::read_to_string(TRANSPARENT_HUGE_PAGES)?;
         let mode = modes.split(['[', ']']).nth(1).context("the node has no huge pages")?;
         let setup = Temporary::change(
             &format!(
-                "mkdir -p {root}/huge; mount -t tmpfs -o huge=always tmpfs {root}/huge
+                "mkdir -p {root}/huge {disk}; mount -t tmpfs -o huge=always tmpfs {root}/huge
+                ln -s {snapshots} {root}/snapshot
                 echo always >{TRANSPARENT_HUGE_PAGES}"
             ),
-            &format!("echo {mode} >{TRANSPARENT_HUGE_PAGES}; umount -l {root}/huge; rm -rf {root}"),
+            &format!("echo {mode} >{TRANSPARENT_HUGE_PAGES}; umount -l {root}/huge; rm -rf {root} {disk}"),
         )?;
         let root = PathBuf::from(root);
         format_disk(&File::create_new(root.join(DISK))?).await?;
@@ -119,11 +120,17 @@ impl<E: Engine> Peer<E> {
             launched.await.with_context(|| format!("its output ends with {}", console_tail(&console)))?;
         Ok(PeerVm { process, engine, agent, role, directory })
     }
+
+    async fn thaw_one(&self, role: Role) -> Result<PeerVm<E>> {
+        let vm = self.launch(role, E::restore).await?;
+        run_true(&vm.agent).await.map(|()| vm)
+    }
 }
 
 impl<E: Engine> Monitor for Peer<E> {
     type Vm = PeerVm<E>;
     type Frozen = Role;
+    type Saved = Role;
 
     async fn prepare_starts(&self, count: usize) -> Result<()> {
         self.copy_disk(&self.root.join(DISK), count)
@@ -151,11 +158,20 @@ impl<E: Engine> Monitor for Peer<E> {
     }
 
     async fn thaw(&self, role: Role, count: usize) -> Result<Vec<Self::Vm>> {
-        try_join_all((0..count).map(|_| async {
-            let vm = self.launch(role, E::restore).await?;
-            succeed(vm.agent.run(CONTAINER, &["true"]).await?).map(|()| vm)
-        }))
-        .await
+        try_join_all((0..count).map(|_| self.thaw_one(role))).await
+    }
+
+    async fn save(&self, source: &mut Self::Vm, _earlier: Option<Role>) -> Result<(Role, Option<u64>)> {
+        source.engine.snapshot().await?;
+        for file in [SNAPSHOT_MEMORY, SNAPSHOT_STATE] {
+            File::open(source.directory.path().join(file))?.sync_all()?;
+        }
+        Ok((source.role, None))
+    }
+
+    async fn restore(&self, role: &mut Role, replaced: Option<&mut Self::Vm>) -> Result<Self::Vm> {
+        replaced.map(|vm| vm.process.start_kill()).transpose()?;
+        self.thaw_one(*role).await
     }
 }
 
