@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::Result;
 use serde_json::json;
-use tiffin_e2e::{Namespace, Spec, node, scenario};
+use tiffin_e2e::{Namespace, Spec, node, scenario, short_or_long};
 
 use super::{DIGEST_BALLAST, STORE, add_ballast, assert_says, await_objects, stored_files};
 use crate::volumes::store::Store;
@@ -34,6 +34,12 @@ fn s11_an_export_restores_elsewhere_and_no_damaged_copy_does() -> Result<()> {
         assert_eq!(exported.success()?, "snapshot.tiffin.dev/saved");
         assert_eq!(fs::metadata(file)?.permissions().mode() & 0o777, 0o600);
         assert_says(&namespace.plugin(&checkpoint)?.failure()?, &["exists", "--overwrite"]);
+        if short_or_long(false, true) {
+            let first = fs::read(file)?;
+            source.delete()?;
+            namespace.plugin(&["tiffin", "export", "saved", file, "--overwrite"])?.success()?;
+            assert!(fs::read(file)? == first, "an export without the source differs");
+        }
 
         is_refused_once_damaged_on_the_node(namespace, file)?;
         assert_eq!(directory.path().read_dir()?.count(), 1, "a failed export leaves no file");
@@ -73,17 +79,21 @@ fn is_refused_once_damaged_on_the_node(namespace: &Namespace, file: &str) -> Res
 
 fn refuses_damaged_copies(namespace: &Namespace, file: &str) -> Result<()> {
     let (whole, copy) = (fs::read(file)?, &format!("{file}.copy"));
-    let mut flipped = whole.clone();
-    // More than the padding between two entries.
-    flipped[whole.len() / 8..][..1024].iter_mut().for_each(|byte| *byte ^= 1);
-    let mut cases = vec![(&whole[..700], "damaged"), (b"text", "not of a tiffin snapshot"), (&flipped, "damaged")];
-    cases.push((&whole[..whole.len() / 8], "damaged"));
-    for (bytes, words) in cases {
+    let refusal = |bytes: &[u8], timeout| {
         fs::write(copy, bytes)?;
-        assert_says(&namespace.plugin(&["tiffin", "restore", "--from", copy, "--name=moved"])?.failure()?, &[words]);
+        namespace.plugin(&["tiffin", "restore", "--from", copy, "--name=moved", "--timeout", timeout])?.failure()
+    };
+    assert_says(&refusal(b"text", "5m")?, &["not of a tiffin snapshot"]);
+    for length in short_or_long(&[700, whole.len() / 8][..], &[700, whole.len() / 8, whole.len() - 1]) {
+        assert_says(&refusal(&whole[..*length], "5m")?, &["damaged"]);
     }
-    let hurried = namespace.plugin(&["tiffin", "restore", "--from", file, "--name=moved", "--timeout=500ms"])?;
-    assert_says(&hurried.failure()?, &["timed out"]);
+    if short_or_long(false, true) {
+        let mut flipped = whole.clone();
+        // More than the padding between two entries.
+        flipped[whole.len() / 2..][..1024].iter_mut().for_each(|byte| *byte ^= 1);
+        assert_says(&refusal(&flipped, "5m")?, &["damaged"]);
+        assert_says(&refusal(&whole, "1s")?, &["timed out"]);
+    }
     await_objects(namespace, &[])?;
     assert_eq!(stored_files(namespace)?, 0);
     Ok(())
@@ -128,6 +138,25 @@ fn e9_no_snapshot_or_file_gives_a_pod_a_right() -> Result<()> {
         assert_says(&shown.stderr, &rights);
         assert_says(&shown.success()?, &[&format!("{}/canary", store.path), "/dev/canary"]);
         await_objects(&neighbour, &[])?;
+        if short_or_long(false, true) {
+            gets_its_volumes_once_trusted(namespace, &restore)?;
+        }
         namespace.empty()
     })
+}
+
+fn gets_its_volumes_once_trusted(namespace: &Namespace, restore: &[&str]) -> Result<()> {
+    let unshared = namespace.plugin(&["tiffin", "restore", "greedy", "--name=unshared"])?.failure()?;
+    assert_says(&unshared, &["canary", "share-volumes"]);
+    namespace.plugin(&[restore, &["--trust", "--share-volumes", "Canary, disk"]].concat())?.success()?;
+    assert_eq!(namespace.adopt("copy")?.sh("cat /dev/shm/note /canary/note; test -b /dev/canary")?, "secret\nsecret");
+
+    // The Snapshot that a file has become is still that file.
+    let annotation = r"-o=jsonpath={.metadata.annotations.tiffin\.dev/restore-from}";
+    let imported = namespace.kubectl(&["get", "pod", "copy", annotation])?;
+    assert_says(
+        &namespace.plugin(&["tiffin", "restore", &imported, "--name=again"])?.failure()?,
+        &["hostPath", "--trust"],
+    );
+    Ok(())
 }

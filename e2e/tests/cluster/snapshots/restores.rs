@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use tiffin_e2e::{Namespace, PYTHON, Pod, check_together, node, scenario};
+use tiffin_e2e::{Namespace, PYTHON, Pod, check_each, node, scenario, short_or_long};
 
-use super::{DIGEST_BALLAST, add_ballast, assert_says, event, stored_files};
+use super::{DIGEST_BALLAST, add_ballast, assert_says, await_objects, event, stored_files, verdict};
 use crate::pair;
 
 const BALLAST_MIB: u64 = 16;
@@ -27,10 +27,10 @@ fn s12_restored_pods_have_all_that_their_source_had_and_share_its_pages() -> Res
 
         let changed = namespace.submit(changed)?;
         let first = namespace.restore("second", "restored-0")?;
-        let others = (1..3).map(|n| spec.restore("second", &format!("restored-{n}")));
+        let others = (1..short_or_long(3, 20)).map(|n| spec.restore("second", &format!("restored-{n}")));
         let mut pods = namespace.submit_all(others)?.into_iter().map(Pod::ready).collect::<Result<Vec<_>>>()?;
         pods.push(first);
-        check_together(&pods, |pod| {
+        check_each(&pods, |pod| {
             assert_eq!(pod.sh(DIGEST_BALLAST)?, digest);
             pair::check_marks(pod)
         })?;
@@ -80,4 +80,23 @@ fn share_the_ballast(pods: &[Pod]) -> Result<()> {
         assert!(spared >= (BALLAST_MIB << 10) * (pods.len() as u64 - 1) / pods.len() as u64);
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "long"]
+fn the_example_counts_on_from_its_snapshot() -> Result<()> {
+    scenario("example-snapshot", |namespace| {
+        let apply =
+            |file| namespace.kubectl(&["apply", "-f", &format!("{}/../examples/{file}", env!("CARGO_MANIFEST_DIR"))]);
+        apply("source.yaml")?;
+        let source = namespace.adopt("counter")?.ready()?;
+        source.await_log("counter 2")?;
+        apply("snapshot.yaml")?;
+        assert_says(&verdict(namespace, "counter-saved")?, &["Stored"]);
+        source.delete()?;
+        apply("restored.yaml")?;
+        let logs = namespace.adopt("counter-restored")?.ready()?.await_log("counter-restored ")?;
+        assert!(!logs.lines().any(|line| line.ends_with(" 1")), "{logs}");
+        await_objects(namespace, &["pod/counter-restored", "snapshot.tiffin.dev/counter-saved"])
+    })
 }
