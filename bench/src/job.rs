@@ -50,7 +50,7 @@ pub enum Trial {
     /// From the request until a command has finished in the VM that replaces one which has rewritten `mib`.
     Reset { mib: usize, from: Kept },
     /// From the request until a command has finished, with nothing in the page cache.
-    Restore { mib: usize, from: Kept },
+    Restore { mib: usize },
     /// From the request for a second snapshot until it is durable and a command has finished in the source.
     Snapshot { mib: usize, changed: usize },
 }
@@ -60,7 +60,7 @@ pub enum Trial {
 pub enum Kept {
     /// The frozen state, as for a while after the pod's last snapshot.
     State,
-    /// The files that an earlier restore has unpacked.
+    /// The pages that an earlier restore has read.
     Files,
     /// Only what is in the store.
     Chunks,

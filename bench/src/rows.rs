@@ -34,7 +34,7 @@ enum Work {
 const STORAGE_TARGET: f64 = 0.8;
 
 /// `pod-start` is last, since it stops the kubelet.
-const CASES: [Case; 24] = [
+const CASES: [Case; 23] = [
     case("pause", "8 MiB", 2.0, 3, Work::Vms(Trial::Pause { mib: 8, forks: 1 })),
     case("pause", "64 MiB", 20.0, 3, Work::Vms(Trial::Pause { mib: 64, forks: 1 })),
     case("pause", "512 MiB", 100.0, 2, Work::Vms(Trial::Pause { mib: 512, forks: 1 })),
@@ -49,9 +49,8 @@ const CASES: [Case; 24] = [
     case("work", "untar", 1.0, 1, Work::Vms(Trial::Work(Task::Untar))),
     case("work", "tcp", 1.0, 2, Work::Vms(Trial::Work(Task::Tcp))),
     case("reset", "frozen", 3.0, 3, Work::Vms(Trial::Reset { mib: 64, from: Kept::State })),
-    case("reset", "unpacked", 3.0, 3, Work::Vms(Trial::Reset { mib: 64, from: Kept::Files })),
-    case("restore", "unpacked", 2.0, 2, Work::Vms(Trial::Restore { mib: 512, from: Kept::Files })),
-    case("restore", "first", 2.0, 1, Work::Vms(Trial::Restore { mib: 512, from: Kept::Chunks })),
+    case("reset", "stored", 3.0, 3, Work::Vms(Trial::Reset { mib: 64, from: Kept::Files })),
+    case("restore", "512 MiB", 2.0, 2, Work::Vms(Trial::Restore { mib: 512 })),
     case("snapshot", "64 MiB", 1.0, 2, Work::Vms(Trial::Snapshot { mib: 896, changed: 64 })),
     case("density", "idle", 2.0, 8, Work::Density),
     case("pod-fork", "8 MiB", 1.0, 3, Work::PodFork { mib: 8 }),

@@ -13,7 +13,7 @@ use crate::cluster::{Lab, Lease, Shape};
 use crate::process::{Run, retry};
 use crate::{cache, host};
 
-const NODE_PROGRAMS: [&str; 5] = [SHIM, "tiffin-vmm", "tiffin-files", DAEMON, PROXY];
+const NODE_PROGRAMS: [&str; 6] = [SHIM, "tiffin-vmm", "tiffin-files", "tiffin-pager", DAEMON, PROXY];
 pub const SHIM: &str = "containerd-shim-tiffin-v2";
 pub const PROXY: &str = "tiffin-cri";
 pub const OPERATOR: &str = "tiffin-operator";

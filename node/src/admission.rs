@@ -91,7 +91,7 @@ pub async fn resize(node: &Node, id: &PodRef, outside_the_api: Demand) -> Result
         Some(spec) => Demand::of_pod(spec)?.size(node.capacity),
         None => outside_the_api.least(node.capacity),
     };
-    node.ledger.resize(&id.uid, size).map(|()| size)
+    node.ledger.update(&id.uid, |record| record.size = Some(size)).map(|_| size)
 }
 
 /// Its uid, and the size that its clone will have.

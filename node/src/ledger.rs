@@ -15,10 +15,10 @@ use tiffin_proto::monitor::Size;
 use crate::cluster::Cluster;
 
 #[derive(Serialize, Deserialize)]
-struct Record {
-    size: Option<Size>,
+pub struct Record {
+    pub size: Option<Size>,
     started: bool,
-    parent: Option<String>,
+    pub parent: Option<String>,
 }
 
 pub struct Ledger(PathBuf);
@@ -33,20 +33,17 @@ impl Ledger {
     }
 
     pub fn mark_started(&self, uid: &str) -> Result<()> {
-        let Some(record) = self.read(uid) else { return Ok(()) };
-        let file = self.write(uid, Record { started: true, ..record })?;
+        let file = self.update(uid, |record| record.started = true)?;
         // The pod does not wait for the disk.
-        tokio::task::spawn_blocking(move || file.sync_all());
+        tokio::task::spawn_blocking(move || file.map(|file| file.sync_all()));
         Ok(())
     }
 
-    pub fn resize(&self, uid: &str, size: Size) -> Result<()> {
-        self.read(uid).map_or(Ok(()), |record| self.write(uid, Record { size: Some(size), ..record }).map(drop))
-    }
-
-    pub fn set_parent(&self, uid: &str, snapshot: &str) -> Result<()> {
-        self.read(uid)
-            .map_or(Ok(()), |record| self.write(uid, Record { parent: Some(snapshot.into()), ..record }).map(drop))
+    /// Does nothing for a pod that is not the kubelet's.
+    pub fn update(&self, uid: &str, change: impl FnOnce(&mut Record)) -> Result<Option<File>> {
+        let Some(mut record) = self.read(uid) else { return Ok(None) };
+        change(&mut record);
+        self.write(uid, record).map(Some)
     }
 
     pub fn parent(&self, uid: &str) -> Option<String> {

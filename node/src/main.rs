@@ -75,13 +75,14 @@ async fn main() -> Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     private_directory(DISK_DIRECTORY)?;
+    let install = Install::beside_current_exe()?;
     let node = Arc::new(Node {
         capacity: size::capacity()?,
         cluster: Cluster::watch(&node_name).await?,
-        templates: Templates::new(Install::beside_current_exe()?),
+        templates: Templates::new(install.clone()),
         layers: Layers::new(private_directory(LAYER_DIRECTORY)?, layers),
         ledger: Ledger::new(private_directory(LEDGER_DIRECTORY)?),
-        snapshots: Snapshots::open(private_directory(Path::new(SNAPSHOT_DIRECTORY))?, snapshots)?,
+        snapshots: Snapshots::open(private_directory(Path::new(SNAPSHOT_DIRECTORY))?, install, snapshots)?,
         name: node_name,
     });
     private_directory(Path::new(SOCKET).parent().context("the socket has no directory")?)?;

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use serde::Serialize;
 use tiffin_proto::channel::{Channel, Listener, Reply};
-use tiffin_proto::node::{PodRef, Request};
+use tiffin_proto::node::Request;
 
 use crate::size::Demand;
 use crate::{Node, admission, rights, snapshots};
@@ -46,9 +46,13 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
             }
             Ok(Request::Watch { pod }) => return rights::watch(&node.cluster, &pod, shim).await,
             Ok(Request::Open { pod, snapshot }) => reply(shim, admission::reset(node, &pod, &snapshot).await).await,
-            Ok(Request::WasReset { pod: PodRef { uid, .. }, snapshot, size }) => {
-                reply(shim, node.ledger.resize(&uid, size).and_then(|()| node.ledger.set_parent(&uid, &snapshot.name)))
-                    .await
+            Ok(Request::WasReset { pod, snapshot, size }) => {
+                let recorded =
+                    node.ledger.update(&pod.uid, |it| (it.size, it.parent) = (Some(size), Some(snapshot.name)));
+                reply(shim, recorded.map(drop)).await
+            }
+            Ok(Request::Verify { id }) => {
+                reply(shim, Ok(node.snapshots.verify(&id).await.err().map(|damage| damage.to_string()))).await
             }
             Ok(Request::Export { pod, snapshot, archive }) => {
                 reply(shim, while_awaited(shim, snapshots::export(node, &pod, &snapshot, archive)).await).await

@@ -1,10 +1,10 @@
 //! This node's snapshots: taking them, and making pods of them again.
 
 mod archives;
+mod mounts;
 mod resource;
 pub mod restore;
 mod template;
-mod unpacked;
 mod warm;
 mod work;
 
@@ -18,13 +18,13 @@ use k8s_openapi::api::core::v1::Pod;
 use tiffin_proto::node::PodRef;
 use tiffin_proto::shim::{self, Bequest, Choice, Request};
 use tiffin_store::{Budget, Description, Snapshot, Store};
-use tiffin_vm::Frozen;
 use tiffin_vm::snapshot::{Base, add_file};
+use tiffin_vm::{Frozen, Install};
 use tokio::sync::Semaphore;
 
 pub use self::archives::{checkpoint, expect, export, import};
+use self::mounts::Mounts;
 pub use self::resource::{collect, follow};
-use self::unpacked::Unpacked;
 use self::warm::{Kept, Warm};
 use self::work::{Cancel, Claims, blocking};
 use crate::budget;
@@ -49,7 +49,7 @@ pub struct Options {
 pub struct Snapshots {
     store: Store,
     warm: Warm,
-    unpacked: Unpacked,
+    mounts: Mounts,
     writes: Semaphore,
     archives: Semaphore,
     /// By pod. Its next snapshot waits for the present one, and builds on it.
@@ -62,20 +62,24 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    pub fn open(directory: &Path, Options { snapshot_budget }: Options) -> Result<Self> {
+    pub fn open(directory: &Path, install: Install, Options { snapshot_budget }: Options) -> Result<Self> {
         let (warm, turns, recent, claims, expected) = Default::default();
-        let (store, unpacked) = (Store::open(directory, snapshot_budget)?, Unpacked::new(snapshot_budget));
+        let (store, mounts) = (Store::open(directory, snapshot_budget)?, Mounts::new(install));
         let [writes, archives] = [WRITES_AT_ONCE, ARCHIVES_AT_ONCE].map(Semaphore::new);
-        Ok(Self { store, warm, unpacked, writes, archives, turns, recent, claims, expected })
+        Ok(Self { store, warm, mounts, writes, archives, turns, recent, claims, expected })
     }
 
     pub fn expected(&self, pod_uid: &str) -> Option<Snapshot> {
         self.expected.lock().unwrap().get(pod_uid).cloned()
     }
 
-    /// Lets go of the frozen states and the unpacked files that are no longer worth their room.
+    pub async fn verify(&self, id: &str) -> Result<()> {
+        self.mounts.verify(id).await
+    }
+
+    /// Lets go of the frozen states and the mounts that are no longer worth their room.
     pub async fn keep_tidy(&self) {
-        tokio::join!(self.warm.keep_tidy(), self.unpacked.keep_tidy());
+        tokio::join!(self.warm.keep_tidy(), self.mounts.keep_tidy());
     }
 
     /// Freezes a pod, and writes it while it runs on. Dropping the call cancels it.
@@ -128,7 +132,7 @@ impl Snapshots {
     /// Pods that run from it keep their files.
     fn remove(&self, namespace: &str, id: &str) -> impl Future<Output = Result<()>> + use<> {
         self.warm.forget(id);
-        self.unpacked.forget(id);
+        self.mounts.forget(id);
         let (store, namespace, id) = (self.store.clone(), namespace.to_owned(), id.to_owned());
         blocking(move || store.remove(&namespace, &id))
     }

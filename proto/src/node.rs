@@ -32,6 +32,8 @@ pub enum Request {
     Open { pod: PodRef, snapshot: SnapshotRef },
     /// Records that the pod has been reset to this snapshot. Gives `()`.
     WasReset { pod: PodRef, snapshot: SnapshotRef, size: Size },
+    /// Reads all of a snapshot that a pod runs from. Gives what is damaged, as an `Option<String>`.
+    Verify { id: String },
     /// Writes a snapshot's archive into a stream. Gives `()`.
     Export { pod: PodRef, snapshot: SnapshotRef, archive: Fd },
     /// Reads an archive as the contents of a Snapshot that awaits it from this pod. Gives `()`.

@@ -35,6 +35,11 @@ pub async fn layers(directories: Vec<PathBuf>) -> Result<Vec<Layer>> {
     call_patiently(Request::Layers(directories)).await
 }
 
+/// What is wrong with the snapshot that a VM runs from. Without the daemon, the pager still keeps damage from the guest.
+pub async fn damage(snapshot: Option<String>) -> Option<anyhow::Error> {
+    call_patiently::<Option<String>>(Request::Verify { id: snapshot? }).await.ok()?.map(anyhow::Error::msg)
+}
+
 /// Gives each change of a pod's rights. While the daemon is away, there is none.
 pub struct RightsWatch {
     pod: PodRef,

@@ -71,7 +71,13 @@ impl Pod {
         let site = Site::new(spec, &link, console, cgroup, volumes);
         let (inherited, strays) = inheritance.map(|inheritance| (inheritance.containers, inheritance.strays)).unzip();
         let strays = strays.unwrap_or_default();
-        let wake = site.wake(&sandbox, frozen, Some(site.tap.clone()), &strays, files);
+        let snapshot = frozen.loaded_from().map(String::from);
+        let wake = async {
+            match site.wake(&sandbox, frozen, Some(site.tap.clone()), &strays, files).await {
+                Err(error) => Err(node::damage(snapshot.clone()).await.unwrap_or(error)),
+                woken => woken,
+            }
+        };
         let (machine, ()) = tokio::try_join!(biased; wake, link.connect(policy(unrestricted)))?;
 
         let listener = Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
@@ -97,6 +103,7 @@ impl Pod {
         resize::grow(&pod, size).await?;
         node::started(pod.sandbox.pod.clone()).await?;
         tokio::spawn(pod.clone().run(listener, link, rights));
+        tokio::spawn(pod.clone().end_if_damaged(snapshot));
         Ok(pod)
     }
 
@@ -181,6 +188,15 @@ impl Pod {
         let _ = timeout(BRIEF_DEADLINE, join_all(processes.iter().map(|process| process.detached()))).await;
         for process in processes.iter().chain(sandbox.iter().map(|task| &task.first)) {
             process.exit(if ordered { KILLED } else { LOST });
+        }
+    }
+
+    /// The guest would only meet the damage later, when it has more to lose.
+    async fn end_if_damaged(self: Arc<Self>, snapshot: Option<String>) {
+        let vm = self.vm();
+        if let Some(damage) = node::damage(snapshot).await.filter(|_| !self.has_left(&vm)) {
+            node::warn(self.sandbox.pod.clone(), "SnapshotDamaged", format!("the pod's VM is ended: {damage}"));
+            self.abandon(damage).await;
         }
     }
 

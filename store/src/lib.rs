@@ -1,6 +1,6 @@
 //! Snapshots on a node's disk, and their archives. `docs/format.md` specifies both.
 //!
-//! A [`Store`] begins a [`Draft`], which is given parts and committed as a [`Snapshot`].
+//! A [`Store`] begins a [`Draft`], which is given parts and committed as a [`Snapshot`]. A [`Reader`] gives them back.
 
 mod archive;
 mod budget;
@@ -12,6 +12,7 @@ mod namespace;
 mod parallel;
 mod part;
 mod plan;
+mod reader;
 mod snapshot;
 mod source;
 mod store;
@@ -21,6 +22,7 @@ pub use budget::Budget;
 pub use description::*;
 pub use draft::Draft;
 pub use part::Part;
+pub use reader::Reader;
 pub use snapshot::Snapshot;
 pub use source::{Contents, Like, Source};
 pub use store::Store;

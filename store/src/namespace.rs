@@ -16,8 +16,9 @@ use crate::chunk::Chunk;
 const POOL: &str = "chunks";
 const SNAPSHOTS: &str = "snapshots";
 const SCRATCH: &str = "scratch";
+const REMOVED: &str = "removed";
 /// In the order in which a snapshot's files arrive, so that a check for emptiness cannot miss one that moves.
-const DIRECTORIES: [&str; 3] = [SCRATCH, SNAPSHOTS, POOL];
+const DIRECTORIES: [&str; 4] = [SCRATCH, SNAPSHOTS, REMOVED, POOL];
 
 pub const PRIVATE: u32 = 0o700;
 
@@ -58,7 +59,9 @@ impl Namespace {
 
     /// Makes a directory for a draft, and the namespace's own if need be.
     pub fn make_scratch(&self) -> Result<PathBuf> {
-        let (_lock, path) = self.next_scratch();
+        let mut last = self.lock();
+        *last += 1;
+        let path = self.path.join(SCRATCH).join(last.to_string());
         self.complete()?;
         make_directory(&path)?;
         Ok(path)
@@ -76,16 +79,16 @@ impl Namespace {
 
     /// Takes no new block, so it works on a full disk.
     pub fn remove(&self, id: &str) -> Result<()> {
-        let (snapshot, (lock, scratch)) = (self.snapshot(id)?, self.next_scratch());
-        if !snapshot.try_exists()? {
-            return Ok(());
-        }
+        let (snapshot, lock) = (self.snapshot(id)?, self.lock());
+        let Some(directory) = if_found(File::open(&snapshot))? else { return Ok(()) };
+        // Pinned until the rename is durable, or a power cut could bring the snapshot back without its chunks.
+        directory.lock_shared()?;
         self.complete()?;
-        fs::rename(snapshot, &scratch)?;
+        fs::rename(snapshot, self.path.join(REMOVED).join(directory.metadata()?.ino().to_string()))?;
         drop(lock);
-        // Or a power cut could bring the snapshot back without its chunks.
         sync(&self.snapshots())?;
-        self.discard(&scratch)
+        drop(directory);
+        self.collect()
     }
 
     /// Removes a scratch directory, and the chunks that only it held.
@@ -107,6 +110,11 @@ impl Namespace {
 
     /// A draft may link a file between the look and the removal. It then keeps it, and only the sharing is lost.
     pub fn collect(&self) -> Result<()> {
+        for entry in entries(&self.path.join(REMOVED))? {
+            if let Some(_unpinned) = if_found(File::open(entry.path()))?.filter(|it| it.try_lock().is_ok()) {
+                if_found(fs::remove_dir_all(entry.path()))?;
+            }
+        }
         for entry in entries(&self.pool())? {
             if let Some(file) = if_found(entry.metadata())?.filter(|file| file.nlink() == 1) {
                 self.unpool(&entry.path(), &file)?;
@@ -136,13 +144,6 @@ impl Namespace {
             self.account().release(on_disk(file.len()));
         }
         Ok(())
-    }
-
-    fn next_scratch(&self) -> (MutexGuard<'_, u64>, PathBuf) {
-        let mut last = self.lock();
-        *last += 1;
-        let path = self.path.join(SCRATCH).join(last.to_string());
-        (last, path)
     }
 
     fn lock(&self) -> MutexGuard<'_, u64> {

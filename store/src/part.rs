@@ -53,9 +53,13 @@ impl Part {
         self.bytes
     }
 
-    /// The bytes outside its holes, which is what it takes when unpacked.
+    /// The bytes outside its holes, in order.
+    pub fn data(&self) -> impl Iterator<Item = Range<u64>> {
+        self.extents.iter().map(|extent| self.bytes_of(extent))
+    }
+
     pub fn data_bytes(&self) -> u64 {
-        self.extents.iter().map(|extent| self.bytes_of(extent)).map(|bytes| bytes.end - bytes.start).sum()
+        self.data().map(|bytes| bytes.end - bytes.start).sum()
     }
 
     pub(crate) fn bytes_of(&self, extent: &Extent) -> Range<u64> {

@@ -1,19 +1,18 @@
 //! A stored snapshot, and reading it back.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::budget::on_disk;
-use crate::chunk::{self, Chunk, Decoder, Verified};
+use crate::chunk::{Chunk, Decoder, Verified};
 use crate::manifest::{self, Manifest};
 use crate::namespace::{Namespace, if_found};
 use crate::{Description, Part, parallel};
 
-/// It does not keep the snapshot from being removed, and reading fails after that.
+/// It does not keep the snapshot from being removed, and reading fails after that, unless it is pinned.
 #[derive(Clone)]
 pub struct Snapshot(Arc<Stored>);
 
@@ -74,26 +73,28 @@ impl Snapshot {
         self.0.manifest.parts.get(name)
     }
 
-    /// Makes a file equal to a part, holes included, and does not sync it. Only verified bytes are written.
-    pub fn unpack(&self, name: &str, into: &File) -> Result<()> {
-        let part = self.part(name).with_context(|| format!("snapshot {:?} has no part {name:?}", self.id()))?;
-        let unpack = || {
-            // ext4 writes a file out when it is closed if it was cut to nothing, even from nothing.
-            if into.metadata()?.len() > 0 {
-                into.set_len(0)?;
-            }
-            into.set_len(part.bytes)?;
-            let uses = part.uses(part.extents.iter().copied());
-            parallel::map(*parallel::CORES, &uses, Decoder::new, |decoder, (chunk, extents)| {
-                let plain = self.read(*chunk, decoder)?.plain;
-                for extent in extents {
-                    let (pages, bytes) = (&plain[chunk::span(extent.page, extent.pages)], part.bytes_of(extent));
-                    into.write_all_at(&pages[..(bytes.end - bytes.start) as usize], bytes.start)?;
-                }
-                Ok(())
-            })
-        };
-        unpack().map(drop).with_context(|| format!("unpacking part {name:?}"))
+    /// Its directory. While that is open, in whatever process, its chunks outlast its removal.
+    pub fn pin(&self) -> Result<File> {
+        let Stored { directory, .. } = &*self.0;
+        let file = if_found(File::open(directory)).with_context(|| format!("opening snapshot {:?}", self.id()))?;
+        // A collector that had the lock first has removed it.
+        let file = file.filter(|file| file.try_lock_shared().is_ok() && directory.exists());
+        file.with_context(|| format!("snapshot {:?} has been removed", self.id()))
+    }
+
+    /// Frees its chunks, if it has been removed and its last pin has gone.
+    pub fn unpinned(&self) -> Result<()> {
+        if self.is_removed() { self.0.namespace.collect() } else { Ok(()) }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        !self.0.directory.exists()
+    }
+
+    /// Reads every chunk. It leaves half the cores to the pods that are starting from it.
+    pub fn verify(&self) -> Result<()> {
+        let (chunks, threads) = (Vec::from_iter(self.0.manifest.chunks()), parallel::CORES.div_ceil(2));
+        parallel::map(threads, &chunks, Decoder::new, |decoder, chunk| self.read(*chunk, decoder).map(drop)).map(drop)
     }
 
     pub(crate) fn manifest(&self) -> &Manifest {
@@ -104,7 +105,7 @@ impl Snapshot {
         let (Stored { namespace, directory, .. }, id) = (&*self.0, self.id());
         let file = if_found(File::open(directory.join(&*chunk.name())));
         let Some(file) = file.with_context(|| format!("opening {chunk} of snapshot {id:?}"))? else {
-            ensure!(directory.exists(), "snapshot {id:?} has been removed");
+            ensure!(!self.is_removed(), "snapshot {id:?} has been removed");
             bail!("snapshot {id:?} is damaged: {chunk} is missing");
         };
         let verified = decoder.read(chunk, &file).or_else(|error| namespace.evict(chunk, &file).and(Err(error)));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 
-/// Frozen states wait here, where neither a pod's deletion nor a daemon's restart kills them.
+/// Frozen states and pagers wait here, where neither a pod's deletion nor a daemon's restart kills them.
 const FROZEN: &str = "/sys/fs/cgroup/tiffin-frozen";
 
 #[derive(Clone, Debug)]
@@ -30,6 +30,6 @@ impl Cgroup {
     /// Blocks for as long as an RCU grace period.
     pub fn adopt(&self, pid: Pid) -> Result<()> {
         std::fs::write(self.0.join("cgroup.procs"), pid.to_string())
-            .with_context(|| format!("cannot move the monitor to the cgroup {}", self.0.display()))
+            .with_context(|| format!("cannot move a process to the cgroup {}", self.0.display()))
     }
 }

@@ -8,16 +8,17 @@ use anyhow::{Context, Result};
 pub struct Install {
     pub monitor: PathBuf,
     pub file_server: PathBuf,
+    pub pager: PathBuf,
     pub kernel: PathBuf,
     pub initrd: PathBuf,
 }
 
 impl Install {
     pub fn at(root: impl AsRef<Path>) -> Self {
-        let [monitor, file_server, kernel, initrd] =
-            ["bin/tiffin-vmm", "bin/tiffin-files", "guest/vmlinux", "guest/initrd"]
+        let [monitor, file_server, pager, kernel, initrd] =
+            ["bin/tiffin-vmm", "bin/tiffin-files", "bin/tiffin-pager", "guest/vmlinux", "guest/initrd"]
                 .map(|path| root.as_ref().join(path));
-        Self { monitor, file_server, kernel, initrd }
+        Self { monitor, file_server, pager, kernel, initrd }
     }
 
     /// The installation in whose `bin` this program lies.

@@ -1,14 +1,14 @@
 //! The parts of a stored snapshot that hold its VM.
 
+mod mount;
 mod save;
-mod unpack;
 
 use anyhow::{Result, ensure};
 use tiffin_proto::monitor::{DISK_SLOTS, IMAGE_SLOTS, MAX_DISKS, VOLUME_SLOTS};
 use tiffin_store::Machine;
 
+pub use self::mount::Mount;
 pub use self::save::{Base, add_file};
-pub use self::unpack::{unpack, unpack_file};
 
 const MEMORY: &str = "memory";
 const STATE: &str = "state";

@@ -34,14 +34,15 @@ pub async fn reset(monitor: &impl Monitor, mib: usize, from: Kept) -> Result<Sam
     Ok(sample)
 }
 
-pub async fn restore(monitor: &impl Monitor, mib: usize, from: Kept) -> Result<Sample> {
+pub async fn restore(monitor: &impl Monitor, mib: usize) -> Result<Sample> {
     let mut source = Source::start(monitor, mib, 1).await?;
-    let mut saved = save(monitor, &mut source, from).await?;
+    let mut saved = save(monitor, &mut source, Kept::Chunks).await?;
     fs::write("/proc/sys/vm/drop_caches", "3").context("cannot drop the page cache")?;
     // A node that runs VMs has its programs in memory.
     for process in [source.vm.pid(), std::process::id()] {
         fs::read(format!("/proc/{process}/exe"))?;
     }
+    fs::read(tiffin_bare::install().pager)?;
     let (sample, vm) = time(monitor.restore(&mut saved, None)).await?;
     end([vm, source.vm]).await;
     Ok(sample)

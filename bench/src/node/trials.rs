@@ -30,7 +30,7 @@ pub async fn run(monitor: &impl Monitor, trial: Trial) -> Result<Vec<Sample>> {
         Trial::Start { vms } => vec![start(monitor, vms).await?],
         Trial::Work(task) => work(monitor, task).await?.into(),
         Trial::Reset { mib, from } => vec![snapshots::reset(monitor, mib, from).await?],
-        Trial::Restore { mib, from } => vec![snapshots::restore(monitor, mib, from).await?],
+        Trial::Restore { mib } => vec![snapshots::restore(monitor, mib).await?],
         Trial::Snapshot { mib, changed } => vec![snapshots::second(monitor, mib, changed).await?],
     })
 }

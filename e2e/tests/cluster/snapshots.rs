@@ -57,6 +57,13 @@ fn stored_files(namespace: &Namespace) -> Result<u64> {
     Ok(node::sh(&format!("find {STORE} -path '{STORE}/{}/*' -type f | wc -l", namespace.name()))?.parse()?)
 }
 
+fn await_no_stored_files(namespace: &Namespace) -> Result<()> {
+    eventually("the node to have none of the namespace's files", || {
+        ensure!(stored_files(namespace)? == 0);
+        Ok(())
+    })
+}
+
 #[track_caller]
 fn assert_says(text: &str, words: &[&str]) {
     assert!(words.iter().all(|words| text.contains(words)), "{text:?} lacks one of {words:?}");

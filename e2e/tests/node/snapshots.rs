@@ -1,6 +1,7 @@
 //! Real VMs on their way through the store.
 
 mod increments;
+mod pagers;
 mod processors;
 
 use std::fs::{self, File};
@@ -12,14 +13,14 @@ use anyhow::{Result, ensure};
 use tiffin_bare::{Sandbox, Shelf, home, install};
 use tiffin_e2e::short_or_long;
 use tiffin_store::Snapshot;
-use tiffin_vm::snapshot::{Base, unpack};
+use tiffin_vm::snapshot::{Base, Mount};
 use tiffin_vm::{Frozen, Home, Template};
 
 use crate::world::{SMALL, idle};
 
 /// With the snapshot's own image layers, as on a node that lacks them.
 fn template(snapshot: &Snapshot) -> Result<Template> {
-    unpack(snapshot, |_| None, |_| Ok(()))
+    Mount::new(&install(), snapshot.clone())?.template(|_| None)
 }
 
 async fn restore(source: &Sandbox, template: Template, home: Home) -> Result<Sandbox> {
@@ -54,7 +55,7 @@ async fn s10_the_last_generation_has_every_marker_when_all_its_ancestors_are_gon
     let markers = sandbox.sh("cat /markers /dev/shm/markers").await?;
     let expected = (1..=generations).chain(1..=generations).map(|generation| generation.to_string());
     assert_eq!(Vec::from_iter(markers.lines()), Vec::from_iter(expected));
-    println!("a restore takes {:?} at depth 1, and {:?} at depth {generations}", times[0], times[generations - 1]);
+    println!("a restore takes, by depth: {times:.1?}");
     Ok(())
 }
 

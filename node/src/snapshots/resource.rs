@@ -62,7 +62,7 @@ async fn reconcile(node: &Node, resource: &Snapshot) -> Result<()> {
     let take = async {
         let spec = node.cluster.pod(&pod).await?.context("it is gone")?;
         let snapshot = node.snapshots.take(&id, &pod, Some(&spec), Choice::Declared, true).await?;
-        if let Err(error) = node.ledger.set_parent(&pod.uid, &resource.name_any()) {
+        if let Err(error) = node.ledger.update(&pod.uid, |record| record.parent = Some(resource.name_any())) {
             eprintln!("{error:#}");
         }
         anyhow::Ok(snapshot)

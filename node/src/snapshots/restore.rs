@@ -19,6 +19,8 @@ use crate::{Node, refusals};
 /// How long a pod waits for a snapshot that is being written, before the kubelet has to try again.
 const PATIENCE: Duration = Duration::from_secs(30);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+/// Up to this size it costs little to find all damage before the guest runs.
+const VERIFIED_FIRST: u64 = 128 << 20;
 
 /// The stored snapshot of this name in the pod's namespace, and with this uid if one is given.
 pub async fn find(node: &Node, pod: &PodRef, name: &str, uid: Option<&str>) -> Result<Snapshot> {
@@ -71,12 +73,14 @@ pub async fn from(
     };
     let (machine, files) = match warm {
         Some(warm) => warm,
-        None => node
-            .snapshots
-            .unpacked
-            .lend(snapshot, &node.layers)
-            .await
-            .map(|it| (Machine::Stored(it.template), it.server))?,
+        None => {
+            let files = node.snapshots.mounts.lend(snapshot, &node.layers).await?;
+            // A pod that is reset has something to lose.
+            if reset.is_some() || snapshot.size() <= VERIFIED_FIRST {
+                node.snapshots.verify(snapshot.id()).await?;
+            }
+            (Machine::Stored(files.template), files.server)
+        }
     };
     Ok((Bequest { machine, inheritance: description.inheritance.clone(), files }, size))
 }

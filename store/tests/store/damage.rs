@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use tiffin_store::{Contents, Like, Snapshot};
+use tiffin_store::{Contents, Like, Reader, Snapshot};
 
 use crate::world::*;
 
@@ -83,16 +83,17 @@ fn s11_each_spoilt_object_in_an_archive_is_named() -> Result<()> {
 }
 
 #[test]
-fn s11_no_damaged_byte_is_unpacked_and_no_later_snapshot_shares_it() -> Result<()> {
+fn s11_no_damaged_byte_is_read_and_no_later_snapshot_shares_it() -> Result<()> {
     let (world, memory) = (World::new()?, noise(1, 2 * PAGE));
     let first = world.save("first", &memory, None)?;
     let chunk = &world.pool()?[0];
     let mut bytes = fs::read(chunk)?;
     bytes[PAGE] ^= 1;
     fs::write(chunk, bytes)?;
-    let file = tempfile::NamedTempFile::new()?;
-    assert_fails(first.unpack("memory", file.as_file()), &["damaged"]);
-    assert_eq!(fs::read(&file)?, [0; 2 * PAGE]);
+    let mut buffer = [0; PAGE];
+    assert_fails(read_at(&mut Reader::open(first.pin()?)?, "memory", &mut buffer, 0), &["damaged", "first"]);
+    assert_eq!(buffer, [0; PAGE]);
+    assert_fails(first.verify(), &["damaged", "first"]);
 
     let like = Like { part: first.part("memory").unwrap(), unchanged: &[0..memory.len() as u64] };
     assert_eq!(unpack(&world.save("second", &memory, Some(like))?, "memory")?, memory);

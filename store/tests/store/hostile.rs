@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use anyhow::Result;
 use fastrand::Rng;
 use rmpv::Value;
+use tiffin_store::Reader;
 
 use crate::world::*;
 
@@ -180,7 +181,7 @@ fn a_mutated_archive_is_refused_or_whole() -> Result<()> {
             // A resealed manifest may well describe another snapshot, which then must be a sound one.
             assert!(resealed || unpack(&snapshot, "memory")? == memory(), "round {round}");
             if snapshot.part("memory").is_some() {
-                snapshot.unpack("memory", &tempfile::tempfile_in(&world.root)?)?;
+                read_at(&mut Reader::open(snapshot.pin()?)?, "memory", &mut [0; 8 * PAGE], 0)?;
             }
             world.export(&world.get("copy")?)?;
             world.store.remove(TEAM, "copy")?;

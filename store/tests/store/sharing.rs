@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
-use tiffin_store::{Contents, Like, Source, Store};
+use tiffin_store::{Contents, Like, Reader, Store};
 
 use crate::world::*;
 
@@ -65,19 +65,16 @@ fn drafts_that_write_the_same_chunk_end_up_sharing_it() -> Result<()> {
 #[test]
 fn a_terabyte_of_holes_is_neither_read_nor_written() -> Result<()> {
     let (world, bytes) = (World::new()?, (1 << 40) - 5);
-    let (source, copy) = (tempfile::tempfile_in(&world.root)?, tempfile::tempfile_in(&world.root)?);
+    let source = tempfile::tempfile_in(&world.root)?;
     source.write_all_at(b"end", bytes - 3)?;
-    copy.write_all_at(b"stale", 0)?;
     let mut draft = world.store.begin(TEAM, Default::default())?;
     draft.add("disk 1", Contents { source: &source, bytes, data: &[bytes - 3..bytes], like: None })?;
     draft.add("empty", whole(&Vec::new()))?;
     let snapshot = draft.commit("sparse", description())?;
-    snapshot.unpack("disk 1", &copy)?;
-    let mut end = [1; 4];
-    Source::read_at(&copy, &mut end, bytes - 4)?;
-    assert_eq!((&end, copy.metadata()?.len(), copy.metadata()?.blocks()), (b"\0end", bytes, 8));
+    let mut end = [1; 5];
+    read_at(&mut Reader::open(snapshot.pin()?)?, "disk 1", &mut end, bytes - 4)?;
+    assert_eq!((&end, snapshot.size()), (b"\0end\0", PAGE as u64 - 5));
     assert_eq!(unpack(&snapshot, "empty")?, b"");
-    assert_fails(unpack(&snapshot, "other"), &["no part \"other\""]);
     Ok(())
 }
 
@@ -143,5 +140,27 @@ fn a_draft_that_is_dropped_cancelled_or_misused_leaves_nothing() -> Result<()> {
     world.assert_tidy()?;
     world.store.remove(TEAM, "taken")?;
     assert_fails(unpack(&snapshot, "memory"), &["has been removed"]);
+    Ok(())
+}
+
+#[test]
+fn a_pinned_snapshot_is_read_at_any_place_after_its_removal() -> Result<()> {
+    let (world, mut memory, mut rng) = (World::new()?, noise(1, 70 * MIB + 5), fastrand::Rng::with_seed(1));
+    for _ in 0..500 {
+        memory[rng.usize(..69 * MIB)..][..rng.usize(..20 * PAGE)].fill(0);
+    }
+    let snapshot = world.save("pinned", &memory, None)?;
+    let mut reader = Reader::open(snapshot.pin()?)?;
+    world.store.remove(TEAM, "pinned")?;
+    assert_fails(snapshot.pin(), &["has been removed"]);
+    assert_eq!(Store::open(world.root.path(), AMPLE)?.list()?, []);
+    for _ in 0..500 {
+        let (offset, mut bytes) = (rng.usize(..69 * MIB), vec![1; rng.usize(..MIB)]);
+        read_at(&mut reader, "memory", &mut bytes, offset as u64)?;
+        assert!(bytes == memory[offset..][..bytes.len()], "at {offset}");
+    }
+    drop(reader);
+    snapshot.unpinned()?;
+    assert!(world.is_empty()?);
     Ok(())
 }

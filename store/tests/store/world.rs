@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{Read, Seek};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use tiffin_proto::monitor::Size;
 use tiffin_proto::node::{Declared, PodRef};
 use tiffin_proto::shim::{Inheritance, Record};
-use tiffin_store::{Budget, Contents, Description, Like, Machine, Snapshot, Store};
+use tiffin_store::{Budget, Contents, Description, Like, Machine, Reader, Snapshot, Store};
 
 pub const PAGE: usize = tiffin_store::PAGE as usize;
 pub const MIB: usize = 1 << 20;
@@ -97,11 +97,14 @@ pub fn save(store: &Store, namespace: &str, id: &str, memory: &[u8], like: Optio
 }
 
 pub fn unpack(snapshot: &Snapshot, name: &str) -> Result<Vec<u8>> {
-    let (mut file, mut bytes) = (tempfile::tempfile_in("/dev/shm")?, Vec::new());
-    snapshot.unpack(name, &file)?;
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    Ok(bytes)
+    snapshot.verify()?;
+    let mut bytes = vec![1; snapshot.part(name).context("no such part")?.bytes() as usize];
+    read_at(&mut Reader::open(snapshot.pin()?)?, name, &mut bytes, 0).map(|()| bytes)
+}
+
+pub fn read_at(reader: &mut Reader, name: &str, buffer: &mut [u8], offset: u64) -> Result<()> {
+    let index = reader.parts().iter().position(|(its, _)| its == name).context("no such part")?;
+    reader.read_at(index, buffer, offset)
 }
 
 pub fn files(directory: &Path) -> Result<Vec<PathBuf>> {

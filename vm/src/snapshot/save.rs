@@ -93,9 +93,9 @@ impl Writer {
         add_file(draft, BLANK_DISK, &inventory.blank_disk, base.and_then(|base| base.part(BLANK_DISK)))?;
         let loaded_from = base.filter(|base| inventory.snapshot.as_deref() == Some(base.id()));
         for (slot, Layer { id, file }) in inventory.layers.iter().enumerate() {
-            // A layer that was unpacked got a new id. One that kept its id is the node's, whatever the snapshot holds.
-            let unpacked = loaded_from.filter(|base| layer_ids(base).get(slot).is_some_and(|its| its != id));
-            let known = unpacked.and_then(|base| base.part(&layer_part(slot))).or_else(|| {
+            // A layer from the snapshot got a new id. One that kept its id is the node's, whatever the snapshot holds.
+            let carried = loaded_from.filter(|base| layer_ids(base).get(slot).is_some_and(|its| its != id));
+            let known = carried.and_then(|base| base.part(&layer_part(slot))).or_else(|| {
                 others
                     .iter()
                     .find_map(|other| other.part(&layer_part(layer_ids(other).iter().position(|its| its == id)?)))

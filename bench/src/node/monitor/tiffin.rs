@@ -8,7 +8,7 @@ use tiffin_bare::{Shelf, adopt, container, install, layers, network, start};
 use tiffin_proto::monitor::{Layer, Template};
 use tiffin_store::Snapshot;
 use tiffin_vm::agent::{Agent, Process};
-use tiffin_vm::snapshot::{Base, unpack};
+use tiffin_vm::snapshot::{Base, Mount};
 use tiffin_vm::{Frozen, Home, build_settled_template};
 
 use super::{Monitor, Role, SIZE, Vm, run_true};
@@ -44,8 +44,9 @@ impl Tiffin {
         Ok(Self { template, layers: layers(image).await? })
     }
 
-    fn unpack(&self, snapshot: &Snapshot) -> Result<Template> {
-        unpack(snapshot, |id| self.layers.iter().find(|layer| layer.id == id).cloned(), |_| Ok(()))
+    fn mount(&self, snapshot: &Snapshot) -> Result<Template> {
+        Mount::new(&install(), snapshot.clone())?
+            .template(|id| self.layers.iter().find(|layer| layer.id == id).cloned())
     }
 }
 
@@ -70,7 +71,7 @@ impl Monitor for Tiffin {
         for _ in 1..count {
             states.push(frozen.copy().await?);
         }
-        try_join_all(states.into_iter().chain([frozen]).map(|frozen| thaw_one(frozen, role, None))).await
+        try_join_all(states.into_iter().chain([frozen]).map(|frozen| thaw_one(frozen, role, None, None))).await
     }
 
     async fn save(&self, source: &mut TiffinVm, earlier: Option<Saved>) -> Result<(Saved, Option<u64>)> {
@@ -86,7 +87,10 @@ impl Monitor for Tiffin {
 
     async fn prepare_restore(&self, saved: &mut Saved, from: Kept) -> Result<()> {
         saved.state.take_if(|_| !matches!(from, Kept::State));
-        saved.files = matches!(from, Kept::Files).then(|| self.unpack(&saved.snapshot)).transpose()?;
+        if let Kept::Files = from {
+            saved.files = Some(self.mount(&saved.snapshot)?);
+            self.restore(saved, None).await?.end().await;
+        }
         Ok(())
     }
 
@@ -94,14 +98,22 @@ impl Monitor for Tiffin {
         let frozen = match (&mut saved.state, &saved.files) {
             (Some(state), _) => state.copy().await?,
             (None, Some(files)) => Frozen::load(&install(), files.clone(), None).await?,
-            (None, None) => Frozen::load(&install(), self.unpack(&saved.snapshot)?, None).await?,
+            (None, None) => Frozen::load(&install(), self.mount(&saved.snapshot)?, None).await?,
         };
-        thaw_one(frozen, Role::Source, replaced).await
+        let unverified = Some(saved.snapshot.clone()).filter(|_| saved.state.is_none() && saved.files.is_none());
+        thaw_one(frozen, Role::Source, replaced, unverified).await
     }
 }
 
-async fn thaw_one(frozen: Frozen, role: Role, replaced: Option<&mut TiffinVm>) -> Result<TiffinVm> {
+async fn thaw_one(
+    frozen: Frozen,
+    role: Role,
+    replaced: Option<&mut TiffinVm>,
+    unverified: Option<Snapshot>,
+) -> Result<TiffinVm> {
     let vm = frozen.thaw(home("clone", role)?).await?;
+    // The daemon begins this at the same point.
+    drop(unverified.map(|snapshot| tokio::task::spawn_blocking(move || snapshot.verify())));
     drop(replaced.map(|old| old.vm.kill()));
     let (main, ()) = tokio::try_join!(biased; adopt(vm.agent(), container(&IDLE)?, true), run_true(vm.agent()))?;
     Ok(TiffinVm { vm, role, _main: Some(main) })

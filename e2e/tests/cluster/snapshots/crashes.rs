@@ -1,10 +1,10 @@
 //! The node's daemon dies while it writes a snapshot.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
 use tiffin_e2e::{Spec, eventually, node, scenario_alone};
 
-use super::{DIGEST_BALLAST, STORE, add_ballast, stored_files, submit_snapshot, verdict};
+use super::{DIGEST_BALLAST, STORE, add_ballast, await_no_stored_files, submit_snapshot, verdict};
 
 #[test]
 #[ignore = "long"]
@@ -38,10 +38,7 @@ fn a_write_that_is_killed_leaves_a_whole_snapshot_or_none() -> Result<()> {
             } else {
                 failures += 1;
             }
-            eventually("nothing to be left", || {
-                ensure!(stored_files(namespace)? == 0);
-                Ok(())
-            })?;
+            await_no_stored_files(namespace)?;
         }
         assert!(failures > 0, "no kill came in time");
         source.checkpoint("unharmed")?;

@@ -64,11 +64,32 @@ fn s11_an_export_restores_elsewhere_and_no_damaged_copy_does() -> Result<()> {
     })
 }
 
-fn is_refused_once_damaged_on_the_node(namespace: &Namespace, file: &str) -> Result<()> {
+#[test]
+#[ignore = "long"]
+fn s11_damage_in_a_large_snapshot_ends_the_pod_that_runs_from_it() -> Result<()> {
+    scenario("s11-large", |namespace| {
+        let spec = Spec::idle("source").with("restartPolicy", "Always");
+        let source = namespace.start(spec.clone())?;
+        source
+            .sh("dd if=/dev/urandom of=/ballast bs=1M count=8; for n in $(seq 16); do cat /ballast; done >/copies")?;
+        source.checkpoint("saved")?;
+        damage_the_largest_chunk(namespace)?;
+        let pod = namespace.submit(spec.restore("saved", "damaged"))?;
+        assert_says(&pod.event("cannot restore snapshot")?, &["saved", "is damaged"]);
+        assert!(pod.sh("true").is_err());
+        Ok(())
+    })
+}
+
+fn damage_the_largest_chunk(namespace: &Namespace) -> Result<String> {
     node::sh(&format!(
         "cd {STORE}/{}/chunks; printf damage | dd of=$(ls -S | head -n 1) bs=1 seek=1000 conv=notrunc",
         namespace.name()
-    ))?;
+    ))
+}
+
+fn is_refused_once_damaged_on_the_node(namespace: &Namespace, file: &str) -> Result<()> {
+    damage_the_largest_chunk(namespace)?;
     let refusal = namespace.plugin(&["tiffin", "restore", "saved", "--name=damaged"])?.failure()?;
     assert_says(&refusal, &["pod/damaged cannot start", "saved", "is damaged"]);
     let started = "--field-selector=involvedObject.name=damaged,reason=Started";

@@ -4,7 +4,9 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use tiffin_e2e::{Namespace, PYTHON, Pod, check_each, node, scenario, short_or_long};
 
-use super::{DIGEST_BALLAST, add_ballast, assert_says, await_objects, event, stored_files, verdict};
+use super::{
+    DIGEST_BALLAST, STORE, add_ballast, assert_says, await_no_stored_files, await_objects, event, stored_files, verdict,
+};
 use crate::pair;
 
 const BALLAST_MIB: u64 = 16;
@@ -50,9 +52,10 @@ fn s12_restored_pods_have_all_that_their_source_had_and_share_its_pages() -> Res
         namespace.kubectl(&["patch", "snapshot", "first", "--type=merge", "-p", r#"{"spec": {"ttl": "1s"}}"#])?;
         namespace.kubectl(&["delete", "snapshot", "second"])?;
         namespace.kubectl(&["wait", "snapshot/first", "--for=delete", "--timeout=2m"])?;
-        assert_eq!(stored_files(namespace)?, 0, "the finalizer waits for the node");
+        assert_eq!(node::sh(&format!("ls {STORE}/{}/snapshots", namespace.name()))?, "", "the finalizer waits");
         assert_eq!(pods[0].sh(DIGEST_BALLAST)?, digest, "a pod outlives its snapshot");
-        Ok(())
+        namespace.empty()?;
+        await_no_stored_files(namespace)
     })
 }
 

@@ -2,19 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use anyhow::Result;
-use tiffin_bare::{BUSYBOX, Sandbox, Shelf, home, layers, network};
+use anyhow::{Context, Result};
+use nix::libc;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tempfile::TempPath;
+use tiffin_bare::{BUSYBOX, Sandbox, Shelf, home, install, layers, network};
+use tiffin_e2e::short_or_long;
 use tiffin_proto::sparse::data_ranges;
 use tiffin_store::{PAGE, Snapshot};
-use tiffin_vm::Size;
-use tiffin_vm::snapshot::{Base, unpack_file};
+use tiffin_vm::snapshot::{Base, Mount};
+use tiffin_vm::{Size, Vm};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
-use super::{restore, template};
+use super::{on_node, restore, template};
 use crate::world::{self, SMALL, mebibytes, until};
 
 const MIB: u64 = 1 << 20;
@@ -26,7 +31,10 @@ async fn s6_an_increment_equals_a_full_save_also_after_a_restore_and_a_resize() 
         let mut home = home("source")?;
         network::connect(&mut home).map(|()| home)
     };
-    let (blank, layers, shelf) = (world::template(SMALL).await?, layers(BUSYBOX).await?, Shelf::new()?);
+    // The larger one has RAM on both sides of the gap.
+    let size = Size { memory: short_or_long(SMALL.memory, 5 << 30), ..SMALL };
+    let _swap = Swap::on()?;
+    let (blank, layers, shelf) = (world::template(size).await?, layers(BUSYBOX).await?, Shelf::new()?);
     let source = Sandbox::start_in(home()?, &blank, &layers, &["sleep", "99999"]).await?;
     source
         .sh("head -c 2097152 /dev/urandom > /file; sync; for n in $(seq 4); do cat /file; done > /dev/shm/ballast")
@@ -41,7 +49,7 @@ async fn s6_an_increment_equals_a_full_save_also_after_a_restore_and_a_resize() 
     assert_eq!(heir.sh(SUMS).await?, sums);
     let base = round("restored", &shelf, &heir, Base { snapshot, state: None }).await?;
 
-    heir.vm.grow(Size { vcpus: 2, memory: SMALL.memory + 256 * MIB }).await?;
+    heir.vm.grow(Size { vcpus: 2, memory: size.memory + 256 * MIB }).await?;
     let Base { snapshot, .. } = round("grown", &shelf, &heir, base).await?;
     let sums = heir.sh(SUMS).await?;
     heir.vm.kill().await;
@@ -54,6 +62,9 @@ async fn s6_an_increment_equals_a_full_save_also_after_a_restore_and_a_resize() 
 /// Saves two copies of one state, with the base and without, and gives the next base.
 async fn round(name: &str, shelf: &Shelf, sandbox: &Sandbox, base: Base) -> Result<Base> {
     make_traffic(sandbox).await?;
+    swap_out(&sandbox.vm).await?;
+    // This brings some of it back.
+    sandbox.sh(SUMS).await?;
     let mut state = sandbox.vm.freeze().await?;
     let mut copy = state.copy().await?;
     let began = Instant::now();
@@ -65,6 +76,36 @@ async fn round(name: &str, shelf: &Shelf, sandbox: &Sandbox, base: Base) -> Resu
     assert!(added < whole, "{name}: the increment has added {added} bytes, and the full save {whole}");
     assert_equal(&increment, &full)?;
     Ok(Base { snapshot: increment, state: Some(state) })
+}
+
+/// Swap space on the node, for as long as this lives.
+struct Swap(TempPath);
+
+impl Swap {
+    fn on() -> Result<Self> {
+        let file = tempfile::NamedTempFile::new_in("/var/tmp")?.into_temp_path();
+        on_node(r#"fallocate -l 256M "$0"; mkswap -q "$0"; swapon "$0""#, &file).map(|()| Self(file))
+    }
+}
+
+impl Drop for Swap {
+    fn drop(&mut self) {
+        let _ = on_node(r#"swapoff "$0""#, &self.0);
+    }
+}
+
+/// Has the node swap out pages of the monitor, which are then in no frame.
+async fn swap_out(vm: &Vm) -> Result<()> {
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", vm.pid()))?;
+    let pidfd = pidfd_open(Pid::from_raw(vm.pid().as_raw()).context("no process")?, PidfdFlags::empty())?;
+    for line in maps.lines().filter(|line| line.contains(" rw-p ")) {
+        let bounds = line.split(['-', ' ']).take(2).map(|bound| usize::from_str_radix(bound, 16));
+        let [start, end] = bounds.collect::<Result<Vec<_>, _>>()?[..] else { continue };
+        let range = libc::iovec { iov_base: start as *mut _, iov_len: (end - start).min(1 << 30) };
+        // SAFETY: the call reads one `iovec`, whose addresses are of the other process.
+        unsafe { libc::syscall(libc::SYS_process_madvise, pidfd.as_raw_fd(), &range, 1, libc::MADV_PAGEOUT, 0) };
+    }
+    until("pages are swapped out", async || Ok(mebibytes(vm, "Swap")? > 0)).await
 }
 
 /// Has the devices write to memory, which no vCPU sees, and the balloon take some away.
@@ -96,11 +137,11 @@ async fn make_traffic(sandbox: &Sandbox) -> Result<()> {
 fn assert_equal(increment: &Snapshot, full: &Snapshot) -> Result<()> {
     let machine = &full.description().machine;
     assert_eq!(&increment.description().machine, machine);
+    let mounts = [Mount::new(&install(), increment.clone())?, Mount::new(&install(), full.clone())?];
     let disks = machine.disks.values().map(|slot| format!("disk {slot}"));
     let layers = (0..machine.layers.len()).map(|slot| format!("layer {slot}"));
     for name in ["memory", "state", "blank-disk"].map(String::from).into_iter().chain(disks).chain(layers) {
-        let open = |snapshot| anyhow::Ok(unpack_file(snapshot, &name)?.into_inner::<File>()?);
-        let files = [open(increment)?, open(full)?];
+        let files: [File; 2] = [mounts[0].open(&name)?.into_inner()?, mounts[1].open(&name)?.into_inner()?];
         let bytes = files[0].metadata()?.len();
         assert_eq!(bytes, files[1].metadata()?.len(), "{name}");
         let ranges = [data_ranges(&files[0], MIB)?, data_ranges(&files[1], MIB)?].concat();
