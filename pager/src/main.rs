@@ -1,8 +1,8 @@
 //! Serves one snapshot's parts as read-only files, so that a guest runs before most of it has been read.
 //!
 //! Its standard input is the snapshot's pinned directory, and its standard output a mounted `/dev/fuse`. The kernel
-//! caches and shares the pages, and ends the connection, and so this process, when the last file is closed. If this
-//! process dies first, reads fail: none ever gives other bytes than the snapshot's.
+//! caches and shares the pages, and ends the connection, and so this process, when the last file is closed. Damage
+//! ends it too. Reads then fail, and so do the monitors, which watch it.
 
 mod parts;
 
@@ -38,7 +38,7 @@ fn main() -> Result<()> {
             length => length?,
         };
         let header: InHeader = decode(&request[..length])?;
-        let Some(answer) = parts.answer(&header, &request[size_of::<InHeader>()..length]) else { continue };
+        let Some(answer) = parts.answer(&header, &request[size_of::<InHeader>()..length])? else { continue };
         let (error, body) = answer.map_or_else(|errno| (-(errno as i32), &[][..]), |body| (0, body));
         let head = OutHeader { len: (size_of::<OutHeader>() + body.len()) as u32, error, unique: header.unique };
         // It fails if the asker has been killed.

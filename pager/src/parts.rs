@@ -30,20 +30,21 @@ impl Parts {
     }
 
     /// Some requests have no answer. One that is refused as unknown, such as an open, the kernel stops sending.
-    pub fn answer(&mut self, header: &InHeader, body: &[u8]) -> Option<Result<&[u8]>> {
+    /// The outer error is damage.
+    pub fn answer(&mut self, header: &InHeader, body: &[u8]) -> anyhow::Result<Option<Result<&[u8]>>> {
         let node = header.nodeid;
         let done = match Opcode::from(header.opcode) {
-            Opcode::Forget | Opcode::BatchForget | Opcode::Interrupt => return None,
+            Opcode::Forget | Opcode::BatchForget | Opcode::Interrupt => return Ok(None),
             Opcode::Init => decode(body).map(|offer| self.put(accept(offer))),
             Opcode::Lookup => self.look_up(body).map(|entry| self.put(entry)),
             Opcode::Getattr => {
                 self.attributes(node).map(|attr| self.put(AttrOut { attr_valid: FOR_EVER, attr, ..Default::default() }))
             }
             Opcode::Lseek => decode(body).and_then(|seek| self.seek(node, seek)).map(|found| self.put(found)),
-            Opcode::Read => decode(body).and_then(|read| self.read(node, read)),
+            Opcode::Read => Ok(self.read(node, decode(body)?)?),
             _ => Err(Errno::ENOSYS),
         };
-        Some(done.map(|()| &self.reply[..]))
+        Ok(Some(done.map(|()| &self.reply[..])))
     }
 
     fn put(&mut self, value: impl ByteValued) {
@@ -80,11 +81,10 @@ impl Parts {
         found.filter(|_| offset < part.bytes()).map(|offset| LseekOut { offset }).ok_or(Errno::ENXIO)
     }
 
-    fn read(&mut self, node: u64, ReadIn { offset, size, .. }: ReadIn) -> Result<()> {
+    fn read(&mut self, node: u64, ReadIn { offset, size, .. }: ReadIn) -> anyhow::Result<()> {
         let (index, part) = self.part(node)?;
         self.reply.resize(part.bytes().saturating_sub(offset).min(size.into()) as usize, 0);
-        // The daemon reads all chunks too, and names the damage.
-        self.reader.read_at(index, &mut self.reply, offset).map_err(|_| Errno::EIO)
+        self.reader.read_at(index, &mut self.reply, offset)
     }
 }
 

@@ -90,6 +90,8 @@ pub struct Template {
     pub state: Fd,
     /// Each writable disk by its slot, with holes likewise.
     pub disks: BTreeMap<u32, Fd>,
+    /// The pidfd of the process that fills these files, if one does.
+    pub pager: Option<Fd>,
     pub inventory: Inventory,
 }
 

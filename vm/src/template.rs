@@ -60,7 +60,7 @@ async fn build(install: &Install, size: Size, idle: Duration) -> Result<Template
     let (memory, state) = tokio::task::spawn_blocking(move || copy(&survey)).await??;
     frozen.check_alive().await?;
     frozen.process.kill().await;
-    Ok(Template { memory, state, disks: [(0, sealed_disk)].into(), inventory: frozen.inventory })
+    Ok(Template { memory, state, disks: [(0, sealed_disk)].into(), pager: None, inventory: frozen.inventory })
 }
 
 /// The memory and the state. Each huge page that holds anything is written whole, and the rest are holes.

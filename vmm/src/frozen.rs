@@ -22,14 +22,16 @@ pub struct Frozen {
 
 impl Frozen {
     pub fn load(template: Template, kvm: Option<Fd>) -> Result<Self> {
-        let Template { memory, state, disks, inventory: Inventory { size, boot_memory, layers, .. } } = template;
+        let Template { memory, state, disks, pager, inventory: Inventory { size, boot_memory, layers, .. } } = template;
         let state = State::decode(&state.read_whole(MAX_STATE_BYTES).context("cannot read the state of its devices")?)?;
         ensure!(state.vcpus() == size.vcpus, "its state has {} vCPUs, not {}", state.vcpus(), size.vcpus);
         kvm.map(|kvm| state.check_needs(kvm)).transpose()?;
         let disks = disks.into_iter().map(|(slot, file)| Ok((slot, Layered::new(file.into_inner()?, true)?)));
         let images = (0..).zip(layers).map(|(slot, layer)| Ok((slot, Image(layer.file.into_inner()?))));
         let storage = Storage { disks: disks.collect::<Result<_>>()?, images: images.collect::<Result<_>>()? };
-        Ok(Self { memory: Memory::load(boot_memory, size.memory, &memory.into_inner()?)?, state, storage })
+        let mut memory = Memory::load(boot_memory, size.memory, &memory.into_inner()?)?;
+        memory.pager = pager;
+        Ok(Self { memory, state, storage })
     }
 
     pub fn describe(&self, file: Fd) -> Result<()> {

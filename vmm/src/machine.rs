@@ -27,6 +27,7 @@ use crate::{boot, layout};
 /// Event tokens: a device's index, with this bit if its host side is the cause.
 const FROM_HOST: u64 = 1 << 32;
 const CONTROL: u64 = u64::MAX;
+const PAGER: u64 = u64::MAX - 1;
 const RETRY_MILLISECONDS: u8 = 10;
 const FILE_SERVER_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -108,6 +109,7 @@ impl Machine {
         for (token, slot) in (0..).zip(bus.virtio()) {
             slot.mmio.connect(&vm, slot.address, &events, token, token | FROM_HOST)?;
         }
+        memory.pager.iter().try_for_each(|pager| events.add(pager, EpollEvent::new(EpollFlags::EPOLLIN, PAGER)))?;
         let memory_slots = memory.guest.num_regions() as u32;
         Ok(Self { bus: Arc::new(bus), memory, memory_slots, max_vcpus, vm, threads: Vec::new(), events })
     }
@@ -176,6 +178,8 @@ impl Machine {
             count => count?,
         };
         let mut tokens = events[..count].iter().map(EpollEvent::data);
+        // KVM would have the guest wait for a missing page for ever.
+        ensure!(tokens.clone().all(|token| token != PAGER), "the pager of its snapshot has ended");
         let ready = tokens
             .clone()
             .filter(|&token| token != CONTROL)

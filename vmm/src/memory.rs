@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
+use tiffin_proto::Fd;
 use tiffin_proto::monitor::{GAP, HUGE_PAGE, high_memory};
 use tiffin_proto::sparse::data_ranges;
 use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileSlice};
@@ -22,6 +23,8 @@ pub struct Memory {
     pub bytes: u64,
     /// The parts that are mapped from a file.
     pub mapped: Vec<Range<u64>>,
+    /// The pidfd of the process that fills that file, if one does.
+    pub pager: Option<Fd>,
     start: *mut u8,
 }
 
@@ -33,8 +36,14 @@ impl Memory {
         let mapped = Errno::result(mapped).context("cannot map guest RAM")?.cast::<u8>();
         // KVM uses a huge page only where the host and guest addresses are aligned alike.
         let start = mapped.wrapping_add(mapped.align_offset(HUGE_PAGE as usize));
-        let mut memory =
-            Self { guest: Box::leak(Box::default()), boot_bytes: bytes, bytes: 0, mapped: Vec::new(), start };
+        let mut memory = Self {
+            guest: Box::leak(Box::default()),
+            boot_bytes: bytes,
+            bytes: 0,
+            mapped: Vec::new(),
+            pager: None,
+            start,
+        };
         memory.grow(bytes).map(|()| memory)
     }
 

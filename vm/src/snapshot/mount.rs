@@ -10,6 +10,7 @@ use rustix::fs::{Mode, OFlags, openat};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
 };
+use rustix::process::{PidfdFlags, pidfd_open};
 use tiffin_proto::Fd;
 use tiffin_proto::monitor::{Inventory, Layer, Template};
 use tiffin_store::{Machine, Snapshot};
@@ -23,6 +24,7 @@ use crate::{Cgroup, Install, random};
 /// nothing of the process that made it. Its methods block.
 pub struct Mount {
     root: OwnedFd,
+    pager: Fd,
     snapshot: Snapshot,
 }
 
@@ -32,18 +34,24 @@ impl Mount {
         let device = device.context("cannot open /dev/fuse, which a restore needs")?;
         let root = mount(&device).context("cannot mount it through FUSE")?;
         let mut pager = Command::new(&install.pager);
-        pager.env_clear().stdin(snapshot.pin()?).stdout(device).stderr(Stdio::inherit()).process_group(0);
-        let mut pager = pager.spawn().with_context(|| format!("cannot run {}", install.pager.display()))?;
+        pager.env_clear().stdin(snapshot.pin()?).stdout(device).stderr(Stdio::piped()).process_group(0);
+        let pager = pager.spawn().with_context(|| format!("cannot run {}", install.pager.display()))?;
         let (pid, pinned) = (Pid::from_raw(pager.id().context("the pager has gone")? as i32), snapshot.clone());
+        let pidfd = Fd::new(pidfd_open(
+            rustix::process::Pid::from_raw(pid.as_raw()).context("no process")?,
+            PidfdFlags::empty(),
+        )?);
         tokio::spawn(async move {
             // Nobody waits for this, which takes an RCU grace period. The process id is ours until the child is reaped.
             if let Ok(Err(error)) = spawn_blocking(move || Cgroup::for_frozen_states()?.adopt(pid)).await {
                 eprintln!("a pager stays in this cgroup: {error:#}");
             }
-            let _ = pager.wait().await;
+            if let Some(end) = pager.wait_with_output().await.ok().filter(|end| !end.status.success()) {
+                eprintln!("a pager has ended with {}: {:?}", end.status, String::from_utf8_lossy(&end.stderr));
+            }
             spawn_blocking(move || pinned.unpinned());
         });
-        Ok(Self { root, snapshot })
+        Ok(Self { root, pager: pidfd, snapshot })
     }
 
     pub fn open(&self, part: &str) -> Result<Fd> {
@@ -66,6 +74,7 @@ impl Mount {
             memory: self.open(MEMORY)?,
             state: self.open(STATE)?,
             disks: disks.values().map(disk).collect::<Result<_>>()?,
+            pager: Some(self.pager.clone()),
             inventory: Inventory {
                 size,
                 boot_memory,
