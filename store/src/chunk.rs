@@ -12,6 +12,8 @@ use crate::PAGE;
 pub const MAX_PAGES: u64 = 256;
 pub const MAX_BYTES: usize = (MAX_PAGES * PAGE) as usize;
 
+const SAMPLE_EVERY: usize = 128 << 10;
+
 /// The magic, the codec, the cipher (none) and two spare bytes.
 type Header = [u8; 8];
 const RAW: &Header = b"TFCK\0\0\0\0";
@@ -60,10 +62,17 @@ impl Encoder {
 
     /// The header and the payload. Pages that hardly shrink stay raw, which is faster to read.
     pub fn encode<'a>(&'a mut self, plain: &'a [u8]) -> [&'a [u8]; 2] {
-        match lz4_flex::block::compress_into(plain, &mut self.0) {
-            Ok(length) if length < plain.len() - plain.len() / 16 => [LZ4, &self.0[..length]],
-            _ => [RAW, plain],
+        // Samples spare most of the work on data that is compressed or random already.
+        let is_promising = plain.chunks(SAMPLE_EVERY).any(|span| self.shrink(&span[..PAGE as usize]).is_some());
+        match is_promising.then(|| self.shrink(plain)).flatten() {
+            Some(length) => [LZ4, &self.0[..length]],
+            None => [RAW, plain],
         }
+    }
+
+    fn shrink(&mut self, plain: &[u8]) -> Option<usize> {
+        let length = lz4_flex::block::compress_into(plain, &mut self.0).ok()?;
+        (length < plain.len() - plain.len() / 16).then_some(length)
     }
 }
 
