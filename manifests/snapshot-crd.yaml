@@ -49,10 +49,20 @@ spec:
                 - required:
                   - pod
                 - required:
+                  - sandbox
+                - required:
+                  - suspended
+                - required:
                   - upload
                 properties:
                   pod:
                     description: A running pod in this namespace.
+                    type: string
+                  sandbox:
+                    description: A running Sandbox in this namespace.
+                    type: string
+                  suspended:
+                    description: The Sandbox that this is the suspended state of. Only a node makes such a one.
                     type: string
                   upload:
                     description: The pod through which `kubectl tiffin restore --from` sends a file.
@@ -113,6 +123,10 @@ spec:
                 description: The snapshot that its pod was last saved as, restored from or reset to.
                 nullable: true
                 type: string
+              setAside:
+                description: Why that pod could not resume it. It is then an ordinary Snapshot.
+                nullable: true
+                type: string
               size:
                 description: The bytes of memory, disks and image layers that it holds.
                 format: int64
@@ -133,6 +147,10 @@ spec:
                 - pod
                 - uid
                 type: object
+              spentBy:
+                description: "Of a suspended state: the uid of the pod that has resumed it, or has started from something else."
+                nullable: true
+                type: string
               storedBytes:
                 description: >-
                   The bytes that it added to the node's disk, beyond what it shares with earlier

@@ -1,12 +1,15 @@
 //! Annotation values. Each is parsed into a type, and anything else is refused.
 
-use crate::Key;
+use std::collections::BTreeMap;
+
+use crate::{Key, gke};
 
 const MAX_NAME: usize = 253;
 /// How many characters of a refused value an error repeats.
 const MAX_QUOTED: usize = 100;
 const NOT_A_POD: &str = "must be the bare name of a pod in the same namespace";
 const NOT_A_SNAPSHOT: &str = "must be the bare name of a Snapshot in the same namespace";
+const NOT_A_SWITCH: &str = r#"must be "true" or "false""#;
 const NOT_VOLUMES: &str = "must be names from the pod's spec.volumes, with commas between them";
 
 #[derive(Debug, thiserror::Error)]
@@ -17,14 +20,19 @@ pub struct Error {
     problem: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
     pub start: Option<Start>,
+    /// The snapshot that GKE's annotation names, which comes before `start`.
+    pub pod_snapshot: Option<String>,
     pub forkable: bool,
     /// `None` leaves the choice to the Namespace.
     pub capabilities: Option<Capabilities>,
     /// The names of writable volumes that a clone may share with its source.
     pub share_volumes: Vec<String>,
+    /// A suspended Sandbox drops its memory.
+    pub suspends_cold: bool,
+    pub serves_sdk: bool,
 }
 
 /// What a pod starts as, if not cold. Each has a valid name.
@@ -41,8 +49,11 @@ pub struct Capabilities {
 }
 
 impl Annotations {
-    pub fn of_pod<'a>(name: &str, all: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Self, Error> {
-        let mut parsed = Self { start: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
+    pub fn of_pod(name: &str, all: &BTreeMap<String, String>) -> Result<Self, Error> {
+        let pod_snapshot = all.get(gke::SNAPSHOT_NAME).map(|value| {
+            plain_name(&clean(value)).ok_or_else(|| Error::new(gke::SNAPSHOT_NAME, value, NOT_A_SNAPSHOT.into()))
+        });
+        let mut parsed = Self { pod_snapshot: pod_snapshot.transpose()?, forkable: true, ..Self::default() };
         parse_each(all, |key, value| {
             match key {
                 Key::ForkFrom if value == name => return Err("names the pod itself".into()),
@@ -51,7 +62,10 @@ impl Annotations {
                 }
                 Key::ForkFrom => parsed.start = Some(Start::Fork(plain_name(value).ok_or(NOT_A_POD)?)),
                 Key::RestoreFrom => parsed.start = Some(Start::Restore(plain_name(value).ok_or(NOT_A_SNAPSHOT)?)),
-                Key::Forkable => parsed.forkable = value.parse().map_err(|_| r#"must be "true" or "false""#)?,
+                Key::Forkable => parsed.forkable = value.parse().map_err(|_| NOT_A_SWITCH)?,
+                Key::ServeSdk => parsed.serves_sdk = value.parse().map_err(|_| NOT_A_SWITCH)?,
+                Key::Suspend if ["cold", "warm"].contains(&value) => parsed.suspends_cold = value == "cold",
+                Key::Suspend => return Err(r#"must be "cold" or "warm""#.into()),
                 Key::Capabilities => parsed.capabilities = Some(Capabilities::parse(value)?),
                 Key::ShareVolumes => {
                     parsed.share_volumes = items(value).map(plain_name).collect::<Option<_>>().ok_or(NOT_VOLUMES)?
@@ -60,6 +74,17 @@ impl Annotations {
             Ok(())
         })?;
         Ok(parsed)
+    }
+
+    /// What the pod starts as, unless its Sandbox has a state.
+    pub fn origin(&self) -> Option<Start> {
+        self.pod_snapshot.clone().map(Start::Restore).or_else(|| self.start.clone())
+    }
+}
+
+impl Error {
+    fn new(key: &str, value: &str, problem: String) -> Self {
+        Self { key: key.into(), value: value.chars().take(MAX_QUOTED).collect(), problem }
     }
 }
 
@@ -94,17 +119,17 @@ fn parse_each<'a>(
 ) -> Result<(), Error> {
     for (text, value) in all {
         let parsed = match Key::meant_by(text) {
-            Some(key) if key.as_str() == text => parse(key, &value.trim().to_ascii_lowercase()),
+            Some(key) if key.as_str() == text => parse(key, &clean(value)),
             Some(key) => Err(format!("is not one that tiffin knows; the nearest is \"{key}\"")),
             None => Ok(()),
         };
-        parsed.map_err(|problem| Error {
-            key: text.clone(),
-            value: value.chars().take(MAX_QUOTED).collect(),
-            problem,
-        })?;
+        parsed.map_err(|problem| Error::new(text, value, problem))?;
     }
     Ok(())
+}
+
+fn clean(value: &str) -> String {
+    value.trim().to_ascii_lowercase()
 }
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
@@ -126,12 +151,12 @@ mod tests {
     use super::*;
 
     fn parse(key: impl ToString, value: &str) -> Result<Annotations, String> {
-        Annotations::of_pod("me", [(&key.to_string(), &value.to_string())]).map_err(|error| error.to_string())
+        Annotations::of_pod("me", &[(key.to_string(), value.to_string())].into()).map_err(|error| error.to_string())
     }
 
     #[test]
     fn the_defaults_are_a_forkable_pod_with_no_source() {
-        let defaults = Annotations { start: None, forkable: true, capabilities: None, share_volumes: Vec::new() };
+        let defaults = Annotations { forkable: true, ..Annotations::default() };
         assert_eq!(parse("note", "x"), Ok(defaults));
     }
 
@@ -140,6 +165,10 @@ mod tests {
         assert_eq!(parse(Key::ForkFrom, " Source-1.a\r\n").unwrap().start, Some(Start::Fork("source-1.a".into())));
         assert_eq!(parse(Key::RestoreFrom, "Golden ").unwrap().start, Some(Start::Restore("golden".into())));
         assert_eq!(parse(Key::ShareVolumes, " Data, cache-1 ,\r\n").unwrap().share_volumes, ["data", "cache-1"]);
+        assert_eq!(parse(gke::SNAPSHOT_NAME, " Saved").unwrap().origin(), Some(Start::Restore("saved".into())));
+        assert!(
+            parse(Key::Suspend, "Cold ").unwrap().suspends_cold && parse(Key::ServeSdk, "TRUE").unwrap().serves_sdk
+        );
         assert!(!parse(Key::Forkable, "False\n").unwrap().forkable);
         assert!(parse(Key::Capabilities, " Unrestricted ,\r\n").unwrap().capabilities.unwrap().unrestricted);
         assert_eq!(parse(Key::Capabilities, " ").unwrap().capabilities, Some(Capabilities::default()));
@@ -159,7 +188,7 @@ mod tests {
     #[test]
     fn a_pod_has_one_origin() {
         let ([fork, restore], name) = ([Key::ForkFrom, Key::RestoreFrom].map(|key| key.to_string()), "a".to_owned());
-        let error = Annotations::of_pod("me", [(&fork, &name), (&restore, &name)]).unwrap_err();
+        let error = Annotations::of_pod("me", &[(fork, name.clone()), (restore, name)].into()).unwrap_err();
         assert!(error.to_string().contains("is one too many"));
     }
 

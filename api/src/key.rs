@@ -11,11 +11,20 @@ pub enum Key {
     Forkable,
     Capabilities,
     ShareVolumes,
+    Suspend,
+    ServeSdk,
 }
 
 impl Key {
-    pub const ALL: [Self; 5] =
-        [Self::ForkFrom, Self::RestoreFrom, Self::Forkable, Self::Capabilities, Self::ShareVolumes];
+    pub const ALL: [Self; 7] = [
+        Self::ForkFrom,
+        Self::RestoreFrom,
+        Self::Forkable,
+        Self::Capabilities,
+        Self::ShareVolumes,
+        Self::Suspend,
+        Self::ServeSdk,
+    ];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -24,6 +33,8 @@ impl Key {
             Self::Forkable => "tiffin.dev/forkable",
             Self::Capabilities => "tiffin.dev/capabilities",
             Self::ShareVolumes => "tiffin.dev/share-volumes",
+            Self::Suspend => "tiffin.dev/suspend",
+            Self::ServeSdk => "tiffin.dev/serve-sdk",
         }
     }
 

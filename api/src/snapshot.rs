@@ -36,6 +36,10 @@ pub struct SnapshotSpec {
 pub enum Source {
     /// A running pod in this namespace.
     Pod(String),
+    /// A running Sandbox in this namespace.
+    Sandbox(String),
+    /// The Sandbox that this is the suspended state of. Only a node makes such a one.
+    Suspended(String),
     /// The pod through which `kubectl tiffin restore --from` sends a file.
     Upload(String),
 }
@@ -52,6 +56,12 @@ pub struct SnapshotStatus {
     /// When its `ttl` runs out, or what is wrong with that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires: Option<String>,
+    /// Of a suspended state: the uid of the pod that has resumed it, or has started from something else.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spent_by: Option<String>,
+    /// Why that pod could not resume it. It is then an ordinary Snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<String>,
     #[serde(flatten)]
     pub contents: Contents,
 }
@@ -114,24 +124,42 @@ pub enum Phase {
 impl Phase {
     /// The whole list of conditions for a snapshot in this phase.
     pub fn conditions(self, message: impl Into<String>) -> Vec<Condition> {
-        vec![Condition {
-            kind: "Ready".into(),
-            status: if self == Self::Stored { "True" } else { "False" }.into(),
-            reason: format!("{self:?}"),
+        vec![Condition::new("Ready", self == Self::Stored, &format!("{self:?}"), message)]
+    }
+
+    /// With the condition's message.
+    pub fn of(conditions: &[Condition]) -> (Self, &str) {
+        let ready = conditions.iter().find(|it| it.kind == "Ready");
+        let named = |ready: &Condition| {
+            [Self::Writing, Self::Stored, Self::Failed].into_iter().find(|it| format!("{it:?}") == ready.reason)
+        };
+        (ready.and_then(named).unwrap_or(Self::Pending), ready.map_or("", |ready| &ready.message))
+    }
+}
+
+impl Condition {
+    pub fn new(kind: &str, holds: bool, reason: &str, message: impl Into<String>) -> Self {
+        Self {
+            kind: kind.into(),
+            status: if holds { "True" } else { "False" }.into(),
+            reason: reason.into(),
             message: message.into(),
             last_transition_time: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
-        }]
+        }
     }
 }
 
 impl Snapshot {
-    /// With the condition's message.
     pub fn phase(&self) -> (Phase, &str) {
-        let ready = self.status.iter().flat_map(|status| &status.conditions).find(|it| it.kind == "Ready");
-        let named = |ready: &Condition| {
-            [Phase::Writing, Phase::Stored, Phase::Failed].into_iter().find(|it| format!("{it:?}") == ready.reason)
-        };
-        (ready.and_then(named).unwrap_or(Phase::Pending), ready.map_or("", |ready| &ready.message))
+        Phase::of(self.status.as_ref().map_or(&[], |status| &status.conditions))
+    }
+
+    pub fn is_suspended_state(&self) -> bool {
+        matches!(self.spec.source, Source::Suspended(_))
+    }
+
+    pub fn spent_by(&self) -> Option<&str> {
+        self.status.as_ref()?.spent_by.as_deref()
     }
 }
 

@@ -5,12 +5,14 @@ mod export;
 mod import;
 mod reset;
 mod restore;
+mod sandbox;
 mod tree;
 
 pub use checkpoint::Checkpoint;
 pub use export::Export;
 pub use reset::Reset;
 pub use restore::Restore;
+pub use sandbox::Target;
 pub use tree::tree;
 
 use kube::api::ObjectMeta;

@@ -14,6 +14,10 @@ pub fn snapshot(text: &str) -> Result<String, String> {
     of_kind(text, &["snapshot", "snapshots", "snapshot.tiffin.dev", "snapshots.tiffin.dev"])
 }
 
+pub fn sandbox(text: &str) -> Result<String, String> {
+    of_kind(text, &["sandbox", "sandboxes", "sandbox.agents.x-k8s.io", "sandboxes.agents.x-k8s.io"])
+}
+
 /// It is passed on as it was typed.
 pub fn ttl(text: &str) -> Result<String, &'static str> {
     duration::parse_ttl(text).map(|_| text.trim().into())

@@ -12,7 +12,7 @@ use tiffin_api::{Key, Snapshot, is_runtime_class};
 pub const NO_TEMPLATE: &str = "it was taken of a pod outside the Kubernetes API, so it holds no pod spec";
 
 /// The beginnings of the annotations that describe one pod, and no copy of it.
-const PERSONAL_ANNOTATIONS: [&str; 7] = [
+const PERSONAL_ANNOTATIONS: [&str; 8] = [
     "agents.x-k8s.io/",
     "batch.kubernetes.io/",
     "cni.projectcalico.org/containerID",
@@ -20,6 +20,7 @@ const PERSONAL_ANNOTATIONS: [&str; 7] = [
     "k8s.v1.cni.cncf.io/network-status",
     "kubectl.kubernetes.io/last-applied-configuration",
     "kubernetes.io/config.",
+    "podsnapshot.gke.io/",
 ];
 
 /// The source's pod, without what it was given for being that pod, in that place.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::pin::pin;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::future::OptionFuture;
 use futures::{Stream, StreamExt};
 use k8s_openapi::api::core::v1::{Event, Pod, PodStatus};
 use kube::ResourceExt;
@@ -17,6 +18,8 @@ use crate::session::{Kind, Session};
 
 /// The reasons of the kubelet's events for a pod that it cannot start. Other warnings may pass.
 const REFUSALS: [&str; 4] = ["FailedCreatePodSandBox", "Failed", "InspectFailed", "ErrImageNeverPull"];
+/// The reason of the event for a suspension that has been given up.
+const LOST: &str = "StateLost";
 
 impl Session {
     pub(crate) async fn get<K: Kind>(&self, name: &str) -> Result<K> {
@@ -66,7 +69,29 @@ impl Session {
         });
         tokio::select! {
             ready = ready => ready,
-            refusal = self.refusal(&uid) => bail!("{name} cannot start: {}", refusal?),
+            refusal = self.refusal(&uid, &REFUSALS) => bail!("{name} cannot start: {}", refusal?),
+        }
+    }
+
+    /// Passes on the warnings of the pod with this uid, until `work` ends.
+    pub(crate) async fn with_warnings<T>(
+        &self,
+        uid: Option<String>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        tokio::select! {
+            done = work => done,
+            Some(refusal) = OptionFuture::from(uid.as_ref().map(|uid| self.refusal(uid, &[LOST]))) => bail!(refusal?),
+        }
+    }
+
+    /// Waits for a pod of this name that is not on its way out.
+    pub(crate) async fn arrival(&self, name: &str) -> Result<Pod> {
+        let mut versions = pin!(watch_object(self.api::<Pod>(), name).default_backoff());
+        loop {
+            if let Some(pod) = next(&mut versions).await?.filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+                return Ok(pod);
+            }
         }
     }
 
@@ -76,7 +101,7 @@ impl Session {
         Ok(())
     }
 
-    async fn until<K: Kind>(&self, mut object: K, goal: impl Fn(&K) -> Result<bool>) -> Result<K> {
+    pub(crate) async fn until<K: Kind>(&self, mut object: K, goal: impl Fn(&K) -> Result<bool>) -> Result<K> {
         let (name, uid) = (qualified_name(&object), object.uid());
         let mut versions = pin!(watch_object(self.api::<K>(), &object.name_any()).default_backoff());
         loop {
@@ -89,14 +114,14 @@ impl Session {
         }
     }
 
-    async fn refusal(&self, uid: &str) -> Result<String> {
+    async fn refusal(&self, uid: &str, reasons: &[&str]) -> Result<String> {
         let own = watcher::Config::default().fields(&format!("involvedObject.uid={uid},type=Warning"));
         let mut events = pin!(watcher(self.api::<Event>(), own).default_backoff().applied_objects());
         let mut said = HashSet::new();
         loop {
             let Event { reason, message, .. } = next(&mut events).await?;
             let message = message.unwrap_or_default();
-            if reason.is_some_and(|reason| REFUSALS.contains(&&*reason)) {
+            if reason.is_some_and(|reason| reasons.contains(&&*reason)) {
                 return Ok(message);
             }
             if said.insert(message.clone()) {

@@ -26,6 +26,7 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use tiffin_proto::Fd;
 use tiffin_proto::guest::Network;
+use tokio::net::TcpListener;
 use tokio::sync::{Mutex, oneshot};
 
 use crate::interface::Interface;
@@ -95,6 +96,23 @@ impl Link {
             Ok(())
         };
         inside(&self.namespace, connect).await.context("cannot connect the pod's network")
+    }
+
+    /// Connections from outside to this port of a connected link come to the listener, and no longer to the guest.
+    pub async fn divert(&self, port: u16) -> Result<TcpListener> {
+        let has_v6 = self.interface.network.addresses.iter().any(|(address, _)| address.is_ipv6());
+        let divert = move || {
+            let listener = std::net::TcpListener::bind((if has_v6 { "::" } else { "0.0.0.0" }, port))?;
+            listener.set_nonblocking(true)?;
+            rules::divert(Some(port)).map(|()| listener)
+        };
+        let listener =
+            inside(&self.namespace, divert).await.with_context(|| format!("cannot listen on port {port}"))?;
+        Ok(TcpListener::from_std(listener)?)
+    }
+
+    pub async fn end_diversion(&self) -> Result<()> {
+        inside(&self.namespace, || rules::divert(None)).await
     }
 }
 

@@ -32,11 +32,14 @@ pub fn install(interface: &Interface, loopback_port: u16, policy: Policy) -> Res
                 iifname != {TAP} accept
                 {accept_own_source}
             }}
+            chain diverted {{
+            }}
             chain steer {{
                 type filter hook prerouting priority mangle
                 icmpv6 type {NEIGHBOUR_DISCOVERY} accept
                 iif lo ip daddr 127.0.0.1 meta l4proto tcp ct direction original tproxy ip to 127.0.0.1:{loopback_port}
                 ct mark {OWN_CONNECTION} accept
+                iif {cni} ct direction original jump diverted
                 iifname {TAP} meta mark set {FOR_GUEST}
                 {mark_for_guest}
             }}
@@ -66,6 +69,12 @@ pub fn install(interface: &Interface, loopback_port: u16, policy: Policy) -> Res
 
 pub fn replace(policy: Policy) -> Result<()> {
     nft(&format!("flush chain inet tiffin outbound\nadd rule inet tiffin outbound {}", outbound(policy)))
+}
+
+/// Keeps connections to this port for the namespace itself.
+pub fn divert(port: Option<u16>) -> Result<()> {
+    let rule = port.map(|port| format!("add rule inet tiffin diverted tcp dport {port} accept"));
+    nft(&format!("flush chain inet tiffin diverted\n{}", rule.unwrap_or_default()))
 }
 
 /// The rule for connections that the guest opens. A denied one is reset, so that it fails at once.

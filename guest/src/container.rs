@@ -2,6 +2,7 @@
 
 mod devices;
 mod enter;
+mod errand;
 mod image;
 mod mirror;
 mod mounts;
@@ -121,7 +122,7 @@ impl Container {
                 self.cgroup.make_divisible()?;
             }
             mounts::build(&self.spec, self.rootfs.path(), self.volumes.binds())?;
-            enter::run(self.filter.as_ref(), process, stdio)
+            enter::run(self.filter.as_ref(), process, enter::args(process), stdio)
         })
     }
 
@@ -129,18 +130,22 @@ impl Container {
         let (State::Running(init), false) = (&self.state, self.cgroup.is_frozen()) else {
             bail!("container {:?} is not running", self.name);
         };
-        let process = match command {
-            Command::Process(process) => *process,
-            Command::Args(args) => {
-                let mut process = self.main_process()?.clone();
-                process.set_args(Some(args)).set_terminal(None);
-                process
-            }
-        };
+        let mut like_first = self.main_process()?.clone();
+        like_first.set_terminal(None);
+        let process = if let Command::Process(process) = &command { process } else { &like_first };
         let place = Place { cgroup: Some(self.cgroup.as_fd()), namespaces: CloneFlags::empty(), neighbour: Some(init) };
-        let (_, process) = Process::launch(id, &self.name, place, &process, stdin, |stdio| {
+        let (_, process) = Process::launch(id, &self.name, place, process, stdin, |stdio| {
             setns(&init.pidfd, JOINED_BY_EXEC).context("cannot enter the container")?;
-            enter::run(self.filter.as_ref(), &process, stdio)
+            let args = match &command {
+                Command::Process(process) => enter::args(process),
+                Command::Args(args) => args,
+                Command::Line(line) => &enter::words(line)?,
+                Command::Errand(errand, path) => {
+                    enter::stay(self.filter.as_ref(), process, stdio)?;
+                    errand::run(*errand, path)
+                }
+            };
+            enter::run(self.filter.as_ref(), process, args, stdio)
         })?;
         Ok(process)
     }

@@ -146,12 +146,16 @@ impl Process {
     }
 
     fn control(&mut self, control: Control) {
-        let Control::Signal(number) = control else { return self.flow.control(control) };
+        let (target, number) = match control {
+            Control::Signal(number) => (self.pid, number),
+            Control::KillGroup => (Pid::from_raw(-self.pid.as_raw()), libc::SIGKILL),
+            control => return self.flow.control(control),
+        };
         if number == libc::SIGKILL {
             self.grace = Grace::Over;
         }
-        if self.exit.is_none() {
-            let _ = signal(self.pid, number);
+        if self.exit.is_none() || target != self.pid {
+            let _ = signal(target, number);
         }
     }
 

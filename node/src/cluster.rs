@@ -13,8 +13,9 @@ use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
-use tiffin_api::Snapshot;
-use tiffin_proto::node::PodRef;
+use tiffin_api::snapshot::Condition;
+use tiffin_api::{Sandbox, Snapshot, sandbox};
+use tiffin_proto::node::{PodRef, SandboxRef};
 use tokio::sync::watch;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -106,6 +107,43 @@ impl Cluster {
         let on_node = ListParams::default().fields(&taken_on(&self.node));
         let snapshots = in_time(Api::<Snapshot>::all(self.client.clone()).list_metadata(&on_node)).await;
         Ok(snapshots.context("cannot list this node's Snapshots")?.iter().filter_map(ResourceExt::uid).collect())
+    }
+
+    /// Those that the Sandbox with this uid may start from, on any node.
+    pub async fn fetch_snapshots_of(&self, namespace: &str, sandbox_uid: &str) -> Result<Vec<Snapshot>> {
+        let own = ListParams::default().labels(&format!("{}={sandbox_uid}", sandbox::UID));
+        let snapshots = in_time(Api::namespaced(self.client.clone(), namespace).list(&own)).await;
+        Ok(snapshots.context("cannot list its Sandbox's Snapshots")?.items)
+    }
+
+    /// Gives the one that is there, if its name is taken.
+    pub async fn create_snapshot(&self, namespace: &str, snapshot: &Snapshot) -> Result<Snapshot> {
+        let snapshots = Api::namespaced(self.client.clone(), namespace);
+        let create = async {
+            match snapshots.create(&Default::default(), snapshot).await {
+                Err(kube::Error::Api(status)) if status.code == 409 => snapshots.get(&snapshot.name_any()).await,
+                created => created,
+            }
+        };
+        in_time(create).await.context("cannot create its Snapshot")
+    }
+
+    /// `None` if it is gone or going, even if another has its name.
+    pub async fn fetch_sandbox(
+        &self,
+        namespace: &str,
+        SandboxRef { name, uid }: &SandboxRef,
+    ) -> Result<Option<Sandbox>> {
+        let found = in_time(Api::<Sandbox>::namespaced(self.client.clone(), namespace).get_opt(name)).await;
+        let found = found.with_context(|| format!("cannot read Sandbox {namespace}/{name} from the API server"))?;
+        Ok(found.filter(|it| it.metadata.uid.as_ref() == Some(uid) && it.metadata.deletion_timestamp.is_none()))
+    }
+
+    pub async fn set_condition(&self, pod: &PodRef, condition: Condition) -> Result<()> {
+        let patch = serde_json::json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}});
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace);
+        let patched = in_time(pods.patch_status(&pod.name, &Default::default(), &Patch::Strategic(patch))).await;
+        patched.map(drop).context("cannot set the pod's condition")
     }
 
     /// Fails with a conflict if it has changed since it was read.

@@ -14,7 +14,7 @@ use tiffin_proto::monitor::Size;
 
 use crate::cluster::Cluster;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Record {
     pub size: Option<Size>,
     started: bool,
@@ -28,12 +28,12 @@ impl Ledger {
         Self(directory.into())
     }
 
-    pub fn admit(&self, uid: &str, size: Option<Size>, parent: Option<String>) -> Result<()> {
-        self.write(uid, Record { size, started: false, parent }).map(drop)
+    pub fn admit(&self, uid: &str) -> Result<()> {
+        if self.read(uid).is_some() { Ok(()) } else { self.write(uid, Record::default()).map(drop) }
     }
 
-    pub fn mark_started(&self, uid: &str) -> Result<()> {
-        let file = self.update(uid, |record| record.started = true)?;
+    pub fn mark_started(&self, uid: &str, size: Size, parent: Option<String>) -> Result<()> {
+        let file = self.update(uid, |record| *record = Record { size: Some(size), started: true, parent })?;
         // The pod does not wait for the disk.
         tokio::task::spawn_blocking(move || file.map(|file| file.sync_all()));
         Ok(())
@@ -97,15 +97,16 @@ mod tests {
     #[tokio::test]
     async fn a_started_pod_is_remembered_across_a_restart() {
         let directory = tempfile::tempdir().unwrap();
-        let size = Some(Size { vcpus: 2, memory: 1 << 30 });
+        let size = Size { vcpus: 2, memory: 1 << 30 };
         let ledger = Ledger::new(directory.path());
-        ledger.admit("../uid", size, None).unwrap();
+        ledger.admit("../uid").unwrap();
         assert!(!ledger.has_started("../uid"));
-        ledger.mark_started("../uid").unwrap();
-        ledger.mark_started("not the kubelet's").unwrap();
+        ledger.mark_started("../uid", size, None).unwrap();
+        ledger.mark_started("not the kubelet's", size, None).unwrap();
+        ledger.admit("../uid").unwrap();
 
         let ledger = Ledger::new(directory.path());
-        assert_eq!((ledger.has_started("../uid"), ledger.size("../uid")), (true, size));
+        assert_eq!((ledger.has_started("../uid"), ledger.size("../uid")), (true, Some(size)));
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
     }
 }

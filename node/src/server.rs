@@ -11,7 +11,7 @@ use tiffin_proto::channel::{Channel, Listener, Reply};
 use tiffin_proto::node::Request;
 
 use crate::size::Demand;
-use crate::{Node, admission, rights, snapshots};
+use crate::{Node, admission, sandboxes, settings, snapshots};
 
 pub async fn serve(listener: Listener, node: &Arc<Node>) {
     loop {
@@ -36,7 +36,9 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
             Ok(Request::Resize { pod, millicpus, memory }) => {
                 reply(shim, admission::resize(node, &pod, Demand::of_limits(millicpus, memory)).await).await
             }
-            Ok(Request::Started { pod }) => reply(shim, node.ledger.mark_started(&pod.uid)).await,
+            Ok(Request::Started { pod, size, receipt }) => {
+                reply(shim, admission::started(node, &pod, size, receipt).await).await
+            }
             Ok(Request::Layers(paths)) => {
                 reply(shim, try_join_all(paths.iter().map(|path| node.layers.get(path))).await).await
             }
@@ -44,15 +46,14 @@ async fn converse(shim: &Channel, node: &Node) -> io::Result<()> {
                 node.cluster.warn(&pod, reason, message);
                 reply(shim, Ok(())).await
             }
-            Ok(Request::Watch { pod }) => return rights::watch(&node.cluster, &pod, shim).await,
-            Ok(Request::Open { pod, snapshot }) => reply(shim, admission::reset(node, &pod, &snapshot).await).await,
-            Ok(Request::WasReset { pod, snapshot, size }) => {
-                let recorded =
-                    node.ledger.update(&pod.uid, |it| (it.size, it.parent) = (Some(size), Some(snapshot.name)));
-                reply(shim, recorded.map(drop)).await
+            Ok(Request::Watch { pod }) => return settings::watch(&node.cluster, &pod, shim).await,
+            Ok(Request::Open { pod, snapshot }) => reply(shim, admission::reset(node, &pod, snapshot).await).await,
+            Ok(Request::Stopping(tenant)) => reply(shim, sandboxes::keeps_state(node, &tenant).await).await,
+            Ok(Request::Suspend { tenant, bequest, taken_at }) => {
+                reply(shim, sandboxes::suspend(node, &tenant, *bequest, taken_at).await).await
             }
             Ok(Request::Verify { id }) => {
-                reply(shim, Ok(node.snapshots.verify(&id).await.err().map(|damage| damage.to_string()))).await
+                reply(shim, Ok(node.snapshots.mounts.verify(&id).await.err().map(|damage| damage.to_string()))).await
             }
             Ok(Request::Export { pod, snapshot, archive }) => {
                 reply(shim, while_awaited(shim, snapshots::export(node, &pod, &snapshot, archive)).await).await

@@ -4,7 +4,7 @@ mod archives;
 mod mounts;
 mod resource;
 pub mod restore;
-mod template;
+pub mod template;
 mod warm;
 mod work;
 
@@ -24,7 +24,7 @@ use tokio::sync::Semaphore;
 
 pub use self::archives::{checkpoint, expect, export, import};
 use self::mounts::Mounts;
-pub use self::resource::{collect, follow};
+pub use self::resource::{advance, collect, follow, write_suspended};
 use self::warm::{Kept, Warm};
 use self::work::{Cancel, Claims, blocking};
 use crate::budget;
@@ -49,7 +49,7 @@ pub struct Options {
 pub struct Snapshots {
     store: Store,
     warm: Warm,
-    mounts: Mounts,
+    pub mounts: Mounts,
     writes: Semaphore,
     archives: Semaphore,
     /// By pod. Its next snapshot waits for the present one, and builds on it.
@@ -73,10 +73,6 @@ impl Snapshots {
         self.expected.lock().unwrap().get(pod_uid).cloned()
     }
 
-    pub async fn verify(&self, id: &str) -> Result<()> {
-        self.mounts.verify(id).await
-    }
-
     /// Lets go of the frozen states and the mounts that are no longer worth their room.
     pub async fn keep_tidy(&self) {
         tokio::join!(self.warm.keep_tidy(), self.mounts.keep_tidy());
@@ -91,30 +87,44 @@ impl Snapshots {
         containers: Choice,
         keep: bool,
     ) -> Result<Snapshot> {
-        let template = spec.map(template::of).transpose()?;
         let _turn = self.turn(&pod.uid).lock_owned().await;
         let request = Request::Snapshot { uid: pod.uid.clone(), containers };
-        let (Bequest { machine, inheritance, files }, shim) = shim::ask(&pod.namespace, &pod.name, &request).await?;
-        let (taken_at, mut state) = (SystemTime::now(), Frozen::receive(machine, None).await?);
+        let (bequest, shim) = shim::ask(&pod.namespace, &pod.name, &request).await?;
+        let files = bequest.files.clone();
+        let (snapshot, state) = self.write(id, pod, spec, bequest, SystemTime::now()).await?;
+        if keep {
+            self.warm.keep(&pod.uid, Kept::new(snapshot.clone(), state, files, shim));
+            self.remember(&pod.namespace, &snapshot);
+        }
+        Ok(snapshot)
+    }
 
+    async fn write(
+        &self,
+        id: &str,
+        pod: &PodRef,
+        spec: Option<&Pod>,
+        Bequest { machine, inheritance, files }: Bequest,
+        taken_at: SystemTime,
+    ) -> Result<(Snapshot, Frozen)> {
+        let (template, mut state) = (spec.map(template::of).transpose()?, Frozen::receive(machine, None).await?);
         let (_slot, cancel) = (self.writes.acquire().await?, Cancel::default());
         let (base, others) = (self.base(pod, &state).await, self.recent_in(&pod.namespace));
         let (mut draft, machine) = state.save(self.store.begin(&pod.namespace, cancel.flag())?, base, others).await?;
         let description =
             Description { pod: pod.clone(), template, taken_at, quiet: state.is_quiet(), machine, inheritance };
-        let (id, server) = (id.to_owned(), files.clone());
+        let id = id.to_owned();
         let snapshot = blocking(move || {
-            server.iter().try_for_each(|server| add_file(&mut draft, FILES, server, None))?;
+            files.iter().try_for_each(|server| add_file(&mut draft, FILES, server, None))?;
             draft.commit(&id, description)
         });
-        let snapshot = snapshot.await?;
-        if keep {
-            let mut recent = self.recent.lock().unwrap();
-            recent.push_front((pod.namespace.clone(), snapshot.clone()));
-            recent.truncate(RECENT);
-            self.warm.keep(&pod.uid, Kept::new(snapshot.clone(), state, files, shim));
-        }
-        Ok(snapshot)
+        Ok((snapshot.await?, state))
+    }
+
+    fn remember(&self, namespace: &str, snapshot: &Snapshot) {
+        let mut recent = self.recent.lock().unwrap();
+        recent.push_front((namespace.into(), snapshot.clone()));
+        recent.truncate(RECENT);
     }
 
     async fn base(&self, pod: &PodRef, state: &Frozen) -> Option<Base> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt};
+use serde_json::json;
 
 use crate::LOOK_AGAIN_AFTER;
 use crate::object::Object;
@@ -14,7 +15,8 @@ pub async fn hold(object: &mut Object) -> kube::Result<()> {
     if is_held(object) {
         return Ok(());
     }
-    object.set_finalizers([object.snapshot.finalizers(), &[FINALIZER.into()]].concat()).await
+    let finalizers = [object.snapshot.finalizers(), &[FINALIZER.into()]].concat();
+    object.patch_metadata(json!({"finalizers": finalizers})).await
 }
 
 /// Does not wait for a node that is down: if it comes back, it collects what no Snapshot names.
@@ -27,8 +29,8 @@ pub async fn release(object: &mut Object) -> kube::Result<Option<Duration>> {
             return Ok(Some(LOOK_AGAIN_AFTER));
         }
     }
-    let others = object.snapshot.finalizers().iter().filter(|it| *it != FINALIZER).cloned().collect();
-    object.set_finalizers(others).await.map(|()| None)
+    let others = Vec::from_iter(object.snapshot.finalizers().iter().filter(|it| *it != FINALIZER));
+    object.patch_metadata(json!({"finalizers": others})).await.map(|()| None)
 }
 
 fn is_held(object: &Object) -> bool {

@@ -1,20 +1,22 @@
 //! The controller of Snapshots. It finds a snapshot's node, and deletes it in its time; that node does the rest.
+//! It also serves GKE's resources, in terms of Snapshots.
 //!
 //! It remembers nothing, and each write holds only for the version that it was decided on. So it can restart at any
 //! time, and replicas need no leader.
 
+mod control;
 mod expiry;
 mod finalizer;
+mod gke;
 mod object;
 mod source;
+mod suspended;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use futures::StreamExt;
-use kube::runtime::controller::{Action, Config, Error};
 use kube::runtime::events::EventType;
 use kube::runtime::{Controller, watcher};
 use kube::{Api, Client};
@@ -25,8 +27,6 @@ use tiffin_api::snapshot::Phase;
 use crate::expiry::Expiry;
 use crate::object::Object;
 
-const AT_ONCE: u16 = 32;
-const RETRY_AFTER: Duration = Duration::from_secs(2);
 /// Pods and nodes are not watched: few snapshots wait on one, and seldom for long.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 /// Timers do not follow the wall clock.
@@ -35,38 +35,34 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 /// tiffin's controller of Snapshots. It reaches the cluster through KUBECONFIG, or as its service account.
 #[derive(Parser)]
 #[command(version)]
-struct Arguments {}
+struct Arguments {
+    /// Neither install nor serve the resources of podsnapshot.gke.io.
+    #[arg(long)]
+    no_gke_snapshots: bool,
+}
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    Arguments::parse();
+    let Arguments { no_gke_snapshots } = Arguments::parse();
     let client = Client::try_default().await.context("cannot configure the Kubernetes client")?;
-    let controller = Controller::new(Api::<Snapshot>::all(client.clone()), watcher::Config::default())
-        .with_config(Config::default().concurrency(AT_ONCE))
-        .shutdown_on_signal();
-    let outcomes = controller.run(reconcile, |_, _, _| Action::requeue(RETRY_AFTER), Arc::new(client));
-    outcomes
-        .for_each(async |outcome| match outcome {
-            Ok(_) | Err(Error::ObjectNotFound(_)) => {}
-            Err(Error::ReconcilerFailed(error, snapshot)) => eprintln!("{snapshot}: {error}"),
-            Err(Error::QueueError(error)) => eprintln!("cannot watch snapshots: {error}"),
-            Err(error) => eprintln!("{error}"),
-        })
-        .await;
-    Ok(())
+    let snapshots = Controller::new(Api::<Snapshot>::all(client.clone()), watcher::Config::default());
+    let pod_snapshots = async {
+        if !no_gke_snapshots {
+            gke::serve(&client).await;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = control::run(snapshots.shutdown_on_signal(), &client, reconcile) => Ok(()),
+        never = pod_snapshots => never,
+    }
 }
 
-async fn reconcile(snapshot: Arc<Snapshot>, client: Arc<Client>) -> kube::Result<Action> {
-    let mut object = Object::new(Client::clone(&client), Snapshot::clone(&snapshot));
-    let outcome = match snapshot.metadata.deletion_timestamp {
+async fn reconcile(snapshot: Arc<Snapshot>, client: Client) -> kube::Result<Option<Duration>> {
+    let mut object = Object::new(client, Snapshot::clone(&snapshot));
+    match snapshot.metadata.deletion_timestamp {
         Some(_) => finalizer::release(&mut object).await,
         None => keep(&mut object).await,
-    };
-    match outcome {
-        Ok(wait) => Ok(wait.map_or_else(Action::await_change, Action::requeue)),
-        // Another writer came first, and the watch brings its version.
-        Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(Action::await_change()),
-        Err(error) => Err(error),
     }
 }
 
@@ -80,6 +76,7 @@ async fn keep(object: &mut Object) -> kube::Result<Option<Duration>> {
         return Ok(None);
     }
     finalizer::hold(object).await?;
+    suspended::tidy(object).await?;
 
     // One write holds all changes, so that none gets in the way of the node's.
     let was_pending = object.snapshot.phase().0 == Phase::Pending;

@@ -26,8 +26,8 @@ impl Object {
         self.snapshot.status.clone().unwrap_or_default()
     }
 
-    pub async fn set_finalizers(&mut self, finalizers: Vec<String>) -> kube::Result<()> {
-        let patch = self.guarded(json!({"metadata": {"finalizers": finalizers}}));
+    pub async fn patch_metadata(&mut self, changes: Value) -> kube::Result<()> {
+        let patch = self.guarded(json!({"metadata": changes}));
         self.snapshot = self.api().patch(&self.snapshot.name_any(), &Default::default(), &patch).await?;
         Ok(())
     }
@@ -65,7 +65,7 @@ impl Object {
         Patch::Merge(patch)
     }
 
-    fn api(&self) -> Api<Snapshot> {
+    pub fn api(&self) -> Api<Snapshot> {
         Api::namespaced(self.client.clone(), self.namespace())
     }
 }

@@ -1,19 +1,38 @@
 //! Finds the pod that a snapshot names, and so its node.
 
+use std::time::{Duration, SystemTime};
+
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
+use tiffin_api::sandbox::Mode;
 use tiffin_api::snapshot::{Found, Phase, Source};
-use tiffin_api::{check_running, plain_name};
+use tiffin_api::{Sandbox, check_running, plain_name};
 
 use crate::object::Object;
 
+/// The node that makes a suspended state names itself in the next moment.
+const BEGUN_WITHIN: Duration = Duration::from_secs(60);
+
 /// Gives the changes to the status of a snapshot that its node has not begun.
 pub async fn examine(object: &Object) -> kube::Result<Value> {
-    let (Source::Pod(text) | Source::Upload(text)) = &object.snapshot.spec.source;
-    let Some(name) = plain_name(&text.trim().to_ascii_lowercase()) else {
-        return Ok(failure("spec.source must be the bare name of a pod in the same namespace".into()));
+    let source = &object.snapshot.spec.source;
+    let (Source::Pod(text) | Source::Sandbox(text) | Source::Upload(text)) = source else {
+        let age = object.snapshot.creation_timestamp().and_then(|made| SystemTime::from(made.0).elapsed().ok());
+        return Ok(if age > Some(BEGUN_WITHIN) { failure("no node has begun to write it".into()) } else { json!({}) });
     };
+    let Some(mut name) = plain_name(&text.trim().to_ascii_lowercase()) else {
+        return Ok(failure("spec.source must be the bare name of a pod or a Sandbox in the same namespace".into()));
+    };
+    if let Source::Sandbox(_) = source {
+        name = match Api::<Sandbox>::namespaced(object.client.clone(), object.namespace()).get_opt(&name).await? {
+            None => return Ok(failure(format!("cannot use Sandbox {name:?}: it does not exist in this namespace"))),
+            Some(sandbox) if sandbox.spec.operating_mode == Mode::Suspended => {
+                return Ok(failure(format!("cannot use Sandbox {name:?}: it is suspended")));
+            }
+            Some(sandbox) => sandbox.pod_name(),
+        };
+    }
     let pod = Api::namespaced(object.client.clone(), object.namespace()).get_opt(&name).await?;
     let earlier = object.status().source;
     Ok(match check(pod, earlier.as_ref()) {

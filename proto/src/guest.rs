@@ -139,6 +139,8 @@ pub enum Control {
         columns: u16,
     },
     Signal(i32),
+    /// Kills its process group.
+    KillGroup,
     /// Closes the input and discards the output from now on. The process lives on.
     Detach,
 }
@@ -229,6 +231,23 @@ pub enum Command {
     /// Runs as the container's first process does, without a terminal.
     Args(Vec<String>),
     Process(Box<oci::Process>),
+    /// The same as `Args` with `/bin/sh -c`. In an image without that, the line is only split into words.
+    Line(String),
+    /// Runs the agent's own code with the rights of the first process, so it needs no program of the image.
+    Errand(Errand, PathBuf),
+}
+
+/// Each exits with 0, or with an `errno` and a sentence on its standard error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Errand {
+    /// Prints a file.
+    Read,
+    /// Replaces a file, and makes the directories above it. The input is pieces, each after its length as a
+    /// little-endian `u32`. Unless an empty one ends them, the file stays as it was.
+    Write,
+    /// Prints a directory's entries, in the JSON of the upstream SDK.
+    List,
+    Find,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ pub mod builtin;
 pub mod channel;
 mod fd;
 pub mod guest;
+pub mod inheritance;
 pub mod monitor;
 pub mod node;
 pub mod shim;

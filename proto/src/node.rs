@@ -1,6 +1,7 @@
 //! What a shim or the CRI proxy asks of its node's daemon. Each request is answered by a `Reply` of the type that it names.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,21 +18,23 @@ pub const DISK_DIRECTORY: &str = "/var/lib/tiffin/disks";
 pub enum Request {
     /// Decides how a pod starts. Gives an [`Admission`].
     Admit(Pod),
-    /// Records that a pod's VM runs, so that it does not fork its source a second time. Gives `()`.
-    Started { pod: PodRef },
+    /// Records that a pod runs from what an admission gave it, in a VM of this size. Gives `()`.
+    Started { pod: PodRef, size: Size, receipt: Receipt },
     /// Gives the [`Size`] that a pod needs now. These limits of one container stand in for a pod outside the API.
     Resize { pod: PodRef, millicpus: u64, memory: u64 },
     /// Gives the layers for these directories of the overlayfs snapshotter, in their order.
     Layers(Vec<PathBuf>),
     /// Puts a warning event on a pod. Gives `()`.
     Warn { pod: PodRef, reason: String, message: String },
-    /// Gives the pod's [`Rights`] at once, and again at each change, until the channel closes. For a pod
+    /// Gives the pod's [`Settings`] at once, and again at each change, until the channel closes. For a pod
     /// whose admission lists its containers. The channel serves nothing else afterwards.
     Watch { pod: PodRef },
-    /// Gives the [`Bequest`] that takes a running pod back to a snapshot, and the pod's [`Terms`] as they are now.
-    Open { pod: PodRef, snapshot: SnapshotRef },
-    /// Records that the pod has been reset to this snapshot. Gives `()`.
-    WasReset { pod: PodRef, snapshot: SnapshotRef, size: Size },
+    /// Gives the [`Admission`] that takes a running pod to a snapshot, or else to what its annotations now name.
+    Open { pod: PodRef, snapshot: Option<SnapshotRef> },
+    /// Gives whether a pod that is being signalled is to keep its state for its Sandbox, as a `bool`.
+    Stopping(Tenant),
+    /// Stores that state. Gives `()` once it is durable, or no longer wanted.
+    Suspend { tenant: Tenant, bequest: Box<Bequest>, taken_at: SystemTime },
     /// Reads all of a snapshot that a pod runs from. Gives what is damaged, as an `Option<String>`.
     Verify { id: String },
     /// Writes a snapshot's archive into a stream. Gives `()`.
@@ -45,10 +48,34 @@ pub enum Request {
     Expect { pod: PodRef, archive: Fd },
 }
 
-/// What a running pod may reach.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rights {
+/// What can change while a pod runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    /// The pod may reach whatever a runc pod could.
     pub unrestricted: bool,
+    /// The container in which the upstream SDK's requests are carried out.
+    pub sdk_container: Option<String>,
+    pub sandbox: Option<SandboxRef>,
+    /// It waits in a warm pool for a claim.
+    pub is_pooled: bool,
+    /// Equal for annotations that name the same pod or snapshot to start from.
+    pub origin: Option<String>,
+}
+
+/// A Sandbox of upstream's, in the pod's namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SandboxRef {
+    pub name: String,
+    pub uid: String,
+}
+
+/// A Sandbox's pod.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tenant {
+    pub pod: PodRef,
+    pub sandbox: SandboxRef,
+    /// When its VM started.
+    pub since: SystemTime,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,15 +96,28 @@ pub struct Pod {
 pub struct Admission {
     pub origin: Origin,
     pub terms: Terms,
+    pub receipt: Receipt,
+}
+
+/// What the daemon records once the pod runs. Until then a start can fail, and nothing is used up.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Receipt {
+    /// The Snapshot that the pod descends from.
+    pub parent: Option<String>,
+    /// The message of its condition `PodRestored`.
+    pub restored: Option<String>,
+    /// The suspended states that no other pod may resume any more.
+    pub spent: Vec<String>,
+    /// One of those that did not fit the pod, with the reason.
+    pub set_aside: Option<(String, String)>,
 }
 
 /// What a pod's spec and annotations mean for its shim.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Terms {
     /// What the pod has asked for. A clone of a smaller source grows to it.
     pub size: Size,
-    /// The pod may reach whatever a runc pod could.
-    pub unrestricted: bool,
+    pub settings: Settings,
     pub forkable: bool,
     /// The volumes that it may share with its source.
     pub share_volumes: Vec<String>,

@@ -24,6 +24,11 @@ pub fn link(root: &Path, namespace: &str, name: &str) -> PathBuf {
     root.join(hex::encode(&Sha256::digest(format!("{namespace}/{name}"))[..16]))
 }
 
+/// Whether a pod of this name has a shim on this node.
+pub fn is_present(namespace: &str, name: &str) -> bool {
+    link(Path::new(DIRECTORY), namespace, name).exists()
+}
+
 /// Gives the channel too.
 pub async fn ask(namespace: &str, name: &str, request: &Request) -> io::Result<(Bequest, Channel)> {
     let mut channel = match Channel::connect(&link(Path::new(DIRECTORY), namespace, name).join(SOCKET)) {
@@ -57,6 +62,8 @@ pub enum Choice {
     Declared,
     /// For forensics: those that run, even in a guest that does not answer.
     Running,
+    /// Those that run, or are held since the pod's start.
+    Living,
     /// These, which have to run.
     Named(Vec<String>),
 }

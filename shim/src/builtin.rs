@@ -38,7 +38,7 @@ pub async fn run(pod: Arc<Pod>, builtin: Builtin, process: Arc<Process>) {
 async fn carry_out(pod: &Arc<Pod>, Builtin { verb, snapshot }: Builtin, fifos: &mut Fifos) -> Result<()> {
     let id = pod.sandbox.pod.clone();
     match verb {
-        Verb::Reset => reset::reset(pod, snapshot).await,
+        Verb::Reset => reset::reset(pod, Some(snapshot)).await,
         Verb::Export => {
             let (stdout, (writer, reader)) =
                 (fifos.stdout.as_mut().context("it has no standard output")?, pipe::pipe()?);

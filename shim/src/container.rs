@@ -27,7 +27,7 @@ use crate::pod::Pod;
 use crate::process::{Process, lock};
 use crate::roster::Plan;
 use crate::volumes::{TerminationLog, Volumes};
-use crate::{devices, metrics, node, resize, rootfs, spec};
+use crate::{devices, metrics, node, resize, rootfs, sdk, spec};
 
 /// The most variables that an event names.
 const NAMED_VARIABLES: usize = 20;
@@ -195,6 +195,7 @@ impl Container {
         let guest = process.start(launch).await?;
         pod.roster().started(&self.name);
         self.supervise(pod, process, guest);
+        sdk::warm_up(pod, &self.name);
         Ok(())
     }
 
@@ -255,7 +256,7 @@ impl Container {
     }
 
     pub async fn metrics(&self, pod: &Pod) -> Result<Metrics> {
-        let files = match self.is_in_guest() {
+        let files = match self.is_in_guest() && !pod.suspension.has_begun() {
             true => briefly(pod.vm().agent().read_cgroup(&self.name, metrics::FILES)).await?,
             false => Default::default(),
         };

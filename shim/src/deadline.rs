@@ -21,3 +21,8 @@ pub async fn briefly<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
 pub async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(deadline, call).await.map_err(|_| anyhow!("the guest did not answer within {deadline:?}"))?
 }
+
+/// For a change that must not stop halfway when its caller is dropped.
+pub async fn to_the_end<T: Send + 'static>(change: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(change).await?
+}

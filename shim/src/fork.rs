@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tiffin_proto::Fd;
 use tiffin_proto::channel::{Channel, Listener, Reply};
 use tiffin_proto::shim::{Bequest, Choice, DEADLINE, Inheritance, Request};
+use tiffin_proto::{Fd, inheritance};
 use tiffin_vm::{Frozen, Insistence};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::inheritance;
 use crate::pod::Pod;
 
 /// The most that wait for one freeze.

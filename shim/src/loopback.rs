@@ -17,6 +17,7 @@ use tokio::time::sleep;
 
 use crate::deadline::in_time;
 use crate::pod::Pod;
+use crate::sdk;
 use crate::stdio::copy_input;
 
 /// Each can hold a window of the guest's output. Further ones wait for their turn.
@@ -25,11 +26,12 @@ const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 /// Only a probe tells a client that has gone from one that has stopped sending.
 const PROBE_AFTER_SECONDS: u32 = 15;
 
-pub async fn relay(pod: &Pod, loopback: Loopback) -> Infallible {
+pub async fn relay(pod: &Arc<Pod>, loopback: Loopback) -> Infallible {
     let turns = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let turn = turns.clone().acquire_owned().await;
+        let turn = turns.clone().acquire_owned().await.ok();
         match loopback.accept().await {
+            Ok((client, sdk::PORT)) if pod.settings().sdk_container.is_some() => sdk::serve(pod, client, turn),
             Ok((mut client, port)) => {
                 let agent = pod.vm().agent().clone();
                 tokio::spawn(async move {

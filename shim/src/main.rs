@@ -5,7 +5,8 @@
 //!                               ├─ start, machine
 //!                               ├─ container ── spec, rootfs, late, devices, volumes ── mirror, shares
 //!                               ├─ resize, memory_limit, clock, loopback
-//! a clone, the daemon ── fork ──┴─ roster, inheritance
+//!                               ├─ settings ── sdk, suspension
+//! a clone, the daemon ── fork ──┴─ roster
 //! ```
 
 mod builtin;
@@ -18,7 +19,6 @@ mod directory;
 mod error;
 mod events;
 mod fork;
-mod inheritance;
 mod late;
 mod loopback;
 mod machine;
@@ -33,11 +33,14 @@ mod resize;
 mod rootfs;
 mod roster;
 mod sandbox;
+mod sdk;
 mod service;
+mod settings;
 mod shares;
 mod spec;
 mod start;
 mod stdio;
+mod suspension;
 mod task;
 mod volumes;
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use tiffin_proto::channel::{Channel, Reply};
 use tiffin_proto::monitor::{Layer, Size};
-use tiffin_proto::node::{Admission, Pod, PodRef, Request, Rights, SOCKET};
+use tiffin_proto::node::{Admission, Pod, PodRef, Receipt, Request, SOCKET, Settings};
 use tokio::time::{Instant, sleep, timeout};
 
 /// How long the daemon may take to come back from a restart.
@@ -22,8 +22,8 @@ pub async fn admit(pod: Pod) -> Result<Admission> {
     call(Request::Admit(pod)).await
 }
 
-pub async fn started(pod: PodRef) -> Result<()> {
-    call(Request::Started { pod }).await
+pub async fn started(pod: PodRef, size: Size, receipt: Receipt) -> Result<()> {
+    call(Request::Started { pod, size, receipt }).await
 }
 
 pub async fn resize(pod: PodRef, millicpus: u64, memory: u64) -> Result<Size> {
@@ -40,35 +40,35 @@ pub async fn damage(snapshot: Option<String>) -> Option<anyhow::Error> {
     call_patiently::<Option<String>>(Request::Verify { id: snapshot? }).await.ok()?.map(anyhow::Error::msg)
 }
 
-/// Gives each change of a pod's rights. While the daemon is away, there is none.
-pub struct RightsWatch {
+/// Gives each change of a pod's settings. While the daemon is away, there is none.
+pub struct SettingsWatch {
     pod: PodRef,
     channel: Option<Channel>,
 }
 
-impl RightsWatch {
+impl SettingsWatch {
     pub fn new(pod: PodRef) -> Self {
         Self { pod, channel: None }
     }
 
-    pub async fn next(&mut self) -> Rights {
+    pub async fn next(&mut self) -> Settings {
         loop {
             match self.receive().await {
-                Ok(rights) => return rights,
-                Err(error) => log::debug!("cannot watch the pod's rights: {error:#}"),
+                Ok(settings) => return settings,
+                Err(error) => log::debug!("cannot watch the pod's settings: {error:#}"),
             }
             sleep(WATCH_AGAIN_AFTER).await;
         }
     }
 
-    async fn receive(&mut self) -> Result<Rights> {
+    async fn receive(&mut self) -> Result<Settings> {
         let channel = match self.channel.take() {
             Some(channel) => channel,
             None => ask(&Request::Watch { pod: self.pod.clone() }).await?,
         };
-        let rights = channel.receive::<Reply<Rights>>().await?.map_err(anyhow::Error::msg)?;
+        let settings = channel.receive::<Reply<Settings>>().await?.map_err(anyhow::Error::msg)?;
         self.channel = Some(channel);
-        Ok(rights)
+        Ok(settings)
     }
 }
 

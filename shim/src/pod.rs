@@ -1,17 +1,17 @@
 //! A pod, from the thaw of its VM to its end.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
 use futures::future::{OptionFuture, join_all};
 use oci_spec::runtime::Spec;
-use tiffin_egress::{Link, Policy};
+use tiffin_egress::Link;
 use tiffin_proto::channel::Listener;
-use tiffin_proto::node::Terms;
+use tiffin_proto::node::{Admission, Settings, Terms};
 use tiffin_vm::{Size, Vm, console_tail};
 use tokio::sync::{RwLock, watch};
 use tokio::time::timeout;
@@ -20,14 +20,19 @@ use crate::deadline::BRIEF_DEADLINE;
 use crate::events::Events;
 use crate::machine::{Machine, Site};
 use crate::memory_limit::MemoryLimit;
-use crate::node::RightsWatch;
+use crate::node::SettingsWatch;
 use crate::process::{KILLED, LOST, lock};
 use crate::roster::Roster;
 use crate::sandbox::{self, Sandbox};
+use crate::settings::Boundary;
 use crate::shares::Shares;
 use crate::start::Start;
+use crate::suspension::Suspension;
 use crate::task::Task;
 use crate::{cgroup, clock, fork, loopback, node, resize};
+
+/// Reading all of a snapshot would take processors and the disk from the pod that is starting.
+const VERIFY_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Pod {
     pub sandbox: Arc<Sandbox>,
@@ -46,6 +51,10 @@ pub struct Pod {
     pub handover: RwLock<()>,
     /// What its VM was last asked to grow to.
     pub size: Mutex<Size>,
+    /// Until a claim has taken it, and the claim's annotations have taken effect.
+    pub is_pooled: watch::Sender<bool>,
+    settings: Mutex<Settings>,
+    pub suspension: Suspension,
     stopping: AtomicBool,
     oom_score: AtomicI32,
     roster: Mutex<Roster>,
@@ -61,11 +70,12 @@ impl Pod {
         let annotations = spec.annotations().clone().into_iter().flatten().collect();
         let prepare = async {
             let admission = node::admit(tiffin_proto::node::Pod { pod: sandbox.pod.clone(), annotations }).await?;
-            Start::obtain(&sandbox, admission, &cgroup).await
+            let Admission { origin, terms, receipt } = admission;
+            Ok((Start::obtain(&sandbox.pod, origin, &terms, &cgroup).await?, terms, receipt))
         };
-        let (start, link) = tokio::try_join!(biased; prepare, Link::open(netns))?;
-        let Start { frozen, inheritance, files, terms } = start;
-        let Terms { size, unrestricted, forkable, volumes, containers: declared, .. } = terms;
+        let ((start, terms, receipt), link) = tokio::try_join!(biased; prepare, Link::open(netns))?;
+        let Start { frozen, inheritance, files } = start;
+        let Terms { size, settings, forkable, volumes, containers: declared, .. } = terms;
 
         let memory_limit = MemoryLimit::fit(&sandbox.leaf, &sandbox.pod.uid, frozen.size().memory)?;
         let site = Site::new(spec, &link, console, cgroup, volumes);
@@ -78,11 +88,12 @@ impl Pod {
                 woken => woken,
             }
         };
-        let (machine, ()) = tokio::try_join!(biased; wake, link.connect(policy(unrestricted)))?;
+        let mut boundary = Boundary::new(link);
+        let (machine, ()) = tokio::try_join!(biased; wake, boundary.apply(&settings))?;
 
         let listener = Listener::bind(&sandbox.directory.socket()).context("cannot listen for forks")?;
         sandbox.directory.claim_name().context("cannot listen for forks")?;
-        let rights = declared.is_some().then(|| RightsWatch::new(sandbox.pod.clone()));
+        let watch = declared.is_some().then(|| SettingsWatch::new(sandbox.pod.clone()));
         let pod = Arc::new(Self {
             sandbox,
             site,
@@ -95,15 +106,19 @@ impl Pod {
             reset_turn: Default::default(),
             handover: RwLock::default(),
             size: Mutex::new(size),
+            is_pooled: watch::Sender::new(settings.is_pooled),
+            settings: Mutex::new(settings),
+            suspension: Suspension::new(),
             stopping: AtomicBool::default(),
             oom_score: AtomicI32::new(i32::MAX),
             roster: Mutex::new(Roster::new(declared, inherited)),
             tasks: Mutex::default(),
         });
-        resize::grow(&pod, size).await?;
-        node::started(pod.sandbox.pod.clone()).await?;
-        tokio::spawn(pod.clone().run(listener, link, rights));
-        tokio::spawn(pod.clone().end_if_damaged(snapshot));
+        node::started(pod.sandbox.pod.clone(), resize::grow(&pod, size).await?, receipt).await?;
+        tokio::spawn(pod.clone().run(listener, boundary, watch));
+        if snapshot.is_some() {
+            tokio::spawn(pod.clone().end_if_damaged(snapshot));
+        }
         Ok(pod)
     }
 
@@ -123,6 +138,10 @@ impl Pod {
     /// Gives the one that the pod has left.
     pub fn replace(&self, machine: Machine) -> Machine {
         self.machine.send_replace(machine)
+    }
+
+    pub fn settings(&self) -> MutexGuard<'_, Settings> {
+        lock(&self.settings)
     }
 
     pub fn roster(&self) -> MutexGuard<'_, Roster> {
@@ -162,16 +181,16 @@ impl Pod {
         self.vm().kill().await;
     }
 
-    /// Serves forks and follows the pod's rights for as long as the VM lives, and then ends every task, the sandbox last.
-    async fn run(self: Arc<Self>, listener: Listener, link: Link, rights: Option<RightsWatch>) {
-        let forwarded_ports = loopback::relay(&self, link.loopback());
+    /// Serves forks and follows the pod's settings for as long as the VM lives, and then ends every task, the sandbox last.
+    async fn run(self: Arc<Self>, listener: Listener, boundary: Boundary, watch: Option<SettingsWatch>) {
+        let forwarded_ports = loopback::relay(&self, boundary.link.loopback());
         tokio::select! {
             biased;
             () = self.tend_machines() => {}
             never = forwarded_ports => match never {},
             () = fork::serve(&self, listener) => {}
             Some(never) = OptionFuture::from(self.memory_limit.as_ref().map(MemoryLimit::keep)) => match never {},
-            Err(error) = enforce(link, rights) => self.abandon(error).await,
+            Err(error) = boundary.follow(&self, watch) => self.abandon(error).await,
         }
         let ordered = self.stopping.swap(true, Ordering::Relaxed);
         // A reset may have put another in the place of the one that ended.
@@ -186,6 +205,9 @@ impl Pod {
         // Output and exits that the guest had sent still count.
         processes.iter().for_each(|process| process.stop_waiting_for_reader());
         let _ = timeout(BRIEF_DEADLINE, join_all(processes.iter().map(|process| process.detached()))).await;
+        if self.suspension.has_begun() {
+            self.suspension.hold(&containers).await;
+        }
         for process in processes.iter().chain(sandbox.iter().map(|task| &task.first)) {
             process.exit(if ordered { KILLED } else { LOST });
         }
@@ -194,6 +216,7 @@ impl Pod {
     /// The guest would only meet the damage later, when it has more to lose.
     async fn end_if_damaged(self: Arc<Self>, snapshot: Option<String>) {
         let vm = self.vm();
+        let _ = timeout(VERIFY_AFTER, vm.exited()).await;
         if let Some(damage) = node::damage(snapshot).await.filter(|_| !self.has_left(&vm)) {
             node::warn(self.sandbox.pod.clone(), "SnapshotDamaged", format!("the pod's VM is ended: {damage}"));
             self.abandon(damage).await;
@@ -212,24 +235,6 @@ impl Pod {
                 () = shares.server_exited() => return self.abandon(anyhow!("its file server has ended")).await,
                 never = clock::keep(vm.agent()) => match never {},
             }
-        }
-    }
-}
-
-fn policy(unrestricted: bool) -> Policy {
-    if unrestricted { Policy::Unrestricted } else { Policy::Deny }
-}
-
-/// Fails only if a right cannot be taken away, which the VM must not survive.
-async fn enforce(link: Link, watch: Option<RightsWatch>) -> Result<Infallible> {
-    let Some(mut watch) = watch else { return std::future::pending().await };
-    loop {
-        let policy = policy(watch.next().await.unrestricted);
-        match link.connect(policy).await {
-            Err(error) if policy == Policy::Unrestricted => {
-                log::error!("cannot grant a right: {error:#}")
-            }
-            other => other?,
         }
     }
 }

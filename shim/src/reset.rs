@@ -5,42 +5,37 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::FutureExt;
 use futures::future::try_join_all;
 use tiffin_proto::builtin::SnapshotRef;
-use tiffin_proto::node::Request;
-use tiffin_proto::shim::{Bequest, Record};
-use tiffin_vm::{Frozen, Size};
+use tiffin_proto::node::{Admission, Request};
+use tiffin_proto::shim::{Inheritance, Record};
+use tiffin_vm::Size;
 
-use crate::deadline::in_time;
+use crate::deadline::{in_time, to_the_end};
 use crate::machine::Machine;
 use crate::pod::Pod;
 use crate::process::{KILLED, State};
+use crate::start::Start;
 use crate::task::Task;
-use crate::{inheritance, node, resize};
+use crate::{node, resize};
 
-pub async fn reset(pod: &Arc<Pod>, snapshot: SnapshotRef) -> Result<()> {
+/// Without a snapshot, to what the pod's annotations name.
+pub async fn reset(pod: &Arc<Pod>, snapshot: Option<SnapshotRef>) -> Result<()> {
     let (_turn, id) = (pod.reset_turn.lock().await, pod.sandbox.pod.clone());
-    let (bequest, terms) = node::call(Request::Open { pod: id.clone(), snapshot: snapshot.clone() }).await?;
-    let failure = format!("cannot reset to snapshot {:?}", snapshot.name);
-    let reset = async {
-        let Bequest { machine, inheritance, files } = bequest;
-        inheritance::check_stored(&inheritance, &terms)?;
-        let frozen = Frozen::receive(machine, Some(&pod.site.cgroup)).await?;
-        let machine = pod.site.wake(&pod.sandbox, frozen, None, &inheritance.strays, files).await?;
-        let pod = pod.clone();
-        // From here on it must not stop halfway, even if its caller goes.
-        let hand_over = tokio::spawn(async move {
-            let size = hand_over(&pod, machine, inheritance.containers).await?;
-            // The pod has been reset, whether or not the daemon hears of it.
-            let recorded = node::call(Request::WasReset { pod: id, snapshot, size }).await;
-            recorded.unwrap_or_else(|error| log::warn!("cannot record a reset: {error:#}"));
-            anyhow::Ok(())
-        });
-        hand_over.await?
-    };
-    reset.await.context(failure)
+    let Admission { origin, terms, receipt } = node::call(Request::Open { pod: id.clone(), snapshot }).await?;
+    let Start { frozen, inheritance, files } = Start::obtain(&id, origin, &terms, &pod.site.cgroup).await?;
+    let Inheritance { containers, strays, .. } = inheritance.unwrap_or_default();
+    let (machine, pod) = (pod.site.wake(&pod.sandbox, frozen, None, &strays, files).await?, pod.clone());
+    // From here on it must not stop halfway, even if its caller goes.
+    to_the_end(async move {
+        let size = hand_over(&pod, machine, containers).await?;
+        // The pod has been reset, whether or not the daemon hears of it.
+        node::started(id, size, receipt).await.unwrap_or_else(|error| log::warn!("cannot record a reset: {error:#}"));
+        Ok(())
+    })
+    .await
 }
 
 /// Gives the size of the new VM.

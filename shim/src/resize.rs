@@ -14,7 +14,7 @@ use crate::process::lock;
 pub async fn follow(pod: &Pod, resources: &LinuxResources) -> Result<()> {
     let (millicpus, memory) = limits(resources);
     let size = node::resize(pod.sandbox.pod.clone(), millicpus, memory).await?;
-    grow(pod, size).await
+    grow(pod, size).await.map(drop)
 }
 
 /// A resize may come as a restart with other limits.
@@ -24,10 +24,10 @@ pub async fn follow_restart(pod: &Pod, container: &str, spec: &Spec) -> Result<(
     if before.is_some_and(|before| before != limits(&resources)) { follow(pod, &resources).await } else { Ok(()) }
 }
 
-pub async fn grow(pod: &Pod, size: Size) -> Result<()> {
+pub async fn grow(pod: &Pod, size: Size) -> Result<Size> {
     let _no_freeze = pod.gate.read().await;
     *lock(&pod.size) = size;
-    grow_vm(pod, &pod.vm()).await.map(drop)
+    grow_vm(pod, &pod.vm()).await
 }
 
 /// Gives the size that the VM then has.

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use sha2::{Digest, Sha256};
+use tiffin_proto::inheritance::compare;
 use tiffin_proto::node::Declared;
 use tiffin_proto::shim::{Choice, Inheritance, Record};
 
 use crate::error::Error;
-use crate::inheritance::compare;
 
 /// For the variables and termination messages of all containers, since an inheritance is sent in one piece.
 const MAX_BYTES: usize = 64 << 10;
@@ -133,6 +133,15 @@ impl Roster {
         matches!(self.members.get(name), Some((_, Life::Running)))
     }
 
+    /// Whether any container has processes that a stop would end.
+    pub fn has_living(&self) -> bool {
+        self.members.keys().any(|name| self.is_living(name))
+    }
+
+    fn is_living(&self, name: &str) -> bool {
+        self.is_running(name) || self.is_inherited(name)
+    }
+
     fn advance(&mut self, name: &str, from: &[Life], to: Life) -> Option<&mut Record> {
         let (record, life) = self.members.get_mut(name).filter(|(_, life)| from.contains(life))?;
         *life = to;
@@ -149,10 +158,14 @@ impl Roster {
         let names: Vec<_> = match choice {
             Choice::Declared => declared,
             Choice::Running => declared.into_iter().filter(|name| is_finished(name) || self.is_running(name)).collect(),
+            Choice::Living => declared.into_iter().filter(|name| is_finished(name) || self.is_living(name)).collect(),
             Choice::Named(named) => declared.into_iter().filter(is_finished).chain(named).collect(),
         };
         let containers = names.iter().map(|&name| match self.members.get(name) {
             Some((record, Life::Running)) => Ok(fit(record, MAX_BYTES / names.len())),
+            Some((record, Life::Inherited)) if matches!(choice, Choice::Living) => {
+                Ok(fit(record, MAX_BYTES / names.len()))
+            }
             Some((record, Life::Exited)) if record.finished => Ok(fit(record, MAX_BYTES / names.len())),
             Some((_, Life::Stopping)) => bail!("its container {name:?} is stopping"),
             Some((_, Life::Exited)) => bail!("its container {name:?} is not running any more"),
@@ -251,7 +264,7 @@ mod tests {
     }
 
     fn refusal(roster: &Roster, wanted: &[Declared]) -> String {
-        let check = |inheritance| crate::inheritance::check(&inheritance, Some(wanted), &[]);
+        let check = |inheritance| tiffin_proto::inheritance::check(&inheritance, Some(wanted), &[]);
         roster.bequeath(&Choice::Declared).and_then(check).unwrap_err().to_string()
     }
 
@@ -299,6 +312,16 @@ mod tests {
         source.exited("main", false);
         assert_eq!(source.bequeath(&Choice::Running).unwrap().strays, ["main"]);
         assert!(source.bequeath(&Choice::Named(vec!["main".into()])).is_err());
+    }
+
+    #[test]
+    fn a_suspension_keeps_what_is_still_held_and_leaves_out_what_is_down() {
+        let mut pod = source();
+        let whole = pod.bequeath(&Choice::Declared).unwrap();
+        assert_eq!(clone_of(&pod, Some(spec())).bequeath(&Choice::Living).unwrap(), whole);
+        pod.signalled("main");
+        assert_eq!(pod.bequeath(&Choice::Living).unwrap().strays, ["main"]);
+        assert!(!pod.has_living());
     }
 
     #[test]

@@ -19,7 +19,7 @@ use crate::pod::Pod;
 use crate::process::{State, next_pid};
 use crate::sandbox::Sandbox;
 use crate::task::Task;
-use crate::{metrics, spec};
+use crate::{deadline, metrics, spec};
 
 const PROGRAM_FILE: &str = "shim-binary-path";
 /// How long a shim with no task left waits for its last reply and events to reach containerd.
@@ -100,9 +100,9 @@ fn name_this_program(pod: &Pod, bundle: &Path) -> Result<()> {
     copied.map(drop).with_context(|| format!("cannot copy {PROGRAM_FILE} from the sandbox's bundle"))
 }
 
-/// ttrpc drops a call when containerd restarts or its deadline passes. A change must not stop halfway.
+/// ttrpc drops a call when containerd restarts or its deadline passes.
 async fn to_the_end<T: Send + 'static>(change: impl Future<Output = Result<T>> + Send + 'static) -> TtrpcResult<T> {
-    tokio::spawn(change).await.unwrap_or_else(|panic| Err(panic.into())).map_err(to_ttrpc)
+    deadline::to_the_end(change).await.map_err(to_ttrpc)
 }
 
 #[async_trait]

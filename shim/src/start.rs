@@ -1,13 +1,10 @@
 //! What a pod starts from: a blank guest, another pod, or a snapshot.
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Result};
 use tiffin_proto::Fd;
-use tiffin_proto::node::{Admission, Origin, Terms};
+use tiffin_proto::node::{Origin, PodRef, Terms};
 use tiffin_proto::shim::{self, Bequest, Inheritance, Request};
 use tiffin_vm::{Cgroup, Frozen};
-
-use crate::inheritance;
-use crate::sandbox::Sandbox;
 
 pub struct Start {
     pub frozen: Frozen,
@@ -15,29 +12,28 @@ pub struct Start {
     pub inheritance: Option<Inheritance>,
     /// The state of the source's file server.
     pub files: Option<Fd>,
-    pub terms: Terms,
 }
 
 impl Start {
-    pub async fn obtain(sandbox: &Sandbox, Admission { origin, terms }: Admission, cgroup: &Cgroup) -> Result<Self> {
-        let (bequest, failure) = match origin {
+    pub async fn obtain(pod: &PodRef, origin: Origin, terms: &Terms, cgroup: &Cgroup) -> Result<Self> {
+        match origin {
             Origin::Template(template) => {
                 let frozen = Frozen::receive(shim::Machine::Stored(template), Some(cgroup)).await?;
-                return Ok(Self { frozen, inheritance: None, files: None, terms });
+                Ok(Self { frozen, inheritance: None, files: None })
             }
             Origin::Fork { name, uid } => {
                 let (containers, share_volumes) = (terms.containers.clone(), terms.share_volumes.clone());
                 let request = Request::Fork { uid, containers, share_volumes };
-                let answer = shim::ask(&sandbox.pod.namespace, &name, &request).await;
-                (answer.map(|(bequest, _)| bequest).map_err(Error::from), format!("cannot fork pod {name:?}"))
+                let fork = async { Self::inherit(shim::ask(&pod.namespace, &name, &request).await?.0, cgroup).await };
+                fork.await.with_context(|| format!("cannot fork pod {name:?}"))
             }
-            Origin::Snapshot { name, bequest } => (
-                inheritance::check_stored(&bequest.inheritance, &terms).map(|()| bequest),
-                format!("cannot restore {name}"),
-            ),
-        };
-        let Bequest { machine, inheritance, files } = bequest.context(failure.clone())?;
-        let frozen = Frozen::receive(machine, Some(cgroup)).await.context(failure)?;
-        Ok(Self { frozen, inheritance: Some(inheritance), files, terms })
+            Origin::Snapshot { name, bequest } => {
+                Self::inherit(bequest, cgroup).await.with_context(|| format!("cannot restore {name}"))
+            }
+        }
+    }
+
+    async fn inherit(Bequest { machine, inheritance, files }: Bequest, cgroup: &Cgroup) -> Result<Self> {
+        Ok(Self { frozen: Frozen::receive(machine, Some(cgroup)).await?, inheritance: Some(inheritance), files })
     }
 }

@@ -12,12 +12,12 @@ use oci_spec::runtime as oci;
 use tiffin_proto::builtin::Builtin;
 use tiffin_proto::guest::Command;
 
-use crate::builtin;
 use crate::container::Container;
 use crate::deadline::in_time;
 use crate::error::{Error, unsupported};
 use crate::pod::Pod;
 use crate::process::{Exited, KILLED, Process, lock, next_pid};
+use crate::{builtin, suspension};
 
 /// The signals that end a pause process.
 const STOP_SIGNALS: [u32; 3] = [Signal::SIGINT as u32, Signal::SIGKILL as u32, Signal::SIGTERM as u32];
@@ -141,6 +141,9 @@ impl Task {
 
     /// Never waits for the guest: after an error here, containerd would not go on to SIGKILL.
     pub async fn kill(&self, exec_id: &str, signal: u32, all: bool) -> Result<()> {
+        if exec_id.is_empty() && self.first.state().exited().is_none() && suspension::intercepts(&self.pod).await {
+            return Ok(());
+        }
         match &self.container {
             None if self.first.state().exited().is_some() => {
                 bail!(Error::NotFound("the VM has ended".into()))

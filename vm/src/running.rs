@@ -31,13 +31,15 @@ pub struct Vm {
     state: Arc<Mutex<State>>,
 }
 
-/// What a freeze does about a guest that does not stop its containers.
+/// What a freeze does about the guest's containers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Insistence {
-    /// It fails.
+    /// It fails if they do not stop.
     Polite,
-    /// It takes the state as it is.
+    /// If they do not stop, it takes the state as it is.
     Forensic,
+    /// As `Polite`, but if it works they never run again, so they do nothing that the state does not know of.
+    Final,
 }
 
 struct Forked<T> {
@@ -143,7 +145,10 @@ impl State {
             self.control.answer().await.map(|()| (quiet, captured))
         }
         .await;
-        let resumed = in_time(agent.resume_workload()).await.context("the guest cannot resume its containers");
+        let resumed = match (insistence, &forked) {
+            (Insistence::Final, Ok(_)) => Ok(()),
+            _ => in_time(agent.resume_workload()).await.context("the guest cannot resume its containers"),
+        };
         let (quiet, captured) = forked?;
         if quiet {
             resumed?;

@@ -71,7 +71,7 @@ impl Survey {
 
 impl Frozen {
     /// A process that is being killed may lose its pages before it is gone, but it answers no more.
-    pub(crate) async fn check_alive(&mut self) -> Result<()> {
+    pub async fn check_alive(&mut self) -> Result<()> {
         self.control.call(Request::Ping).await.context("the frozen state was lost")
     }
 }

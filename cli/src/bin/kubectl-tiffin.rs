@@ -2,9 +2,9 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tiffin_cli::Flags;
-use tiffin_cli::commands::{Export, Reset, Restore, tree};
+use tiffin_cli::commands::{Export, Reset, Restore, Target, tree};
 
-/// Works with the Snapshots that `kubectl checkpoint` takes.
+/// Works with the Snapshots that `kubectl checkpoint` takes, and suspends Sandboxes.
 #[derive(Parser)]
 #[command(version, name = "kubectl-tiffin", bin_name = "kubectl tiffin")]
 struct Arguments {
@@ -22,6 +22,10 @@ enum Command {
     Reset(Reset),
     /// Writes a Snapshot to a file that `restore --from` opens in any cluster.
     Export(Export),
+    /// Stores a Sandbox's memory and disks, and frees all that it has on its node.
+    Suspend(Target),
+    /// Has a suspended Sandbox go on with the same processes.
+    Resume(Target),
     /// Shows which Snapshots and pods came from which.
     Tree,
 }
@@ -32,6 +36,8 @@ fn main() -> ExitCode {
         Command::Restore(restore) => restore.run(session).await,
         Command::Reset(reset) => reset.run(session).await,
         Command::Export(export) => export.run(session).await,
+        Command::Suspend(target) => target.suspend(session).await,
+        Command::Resume(target) => target.resume(session).await,
         Command::Tree => tree(session).await,
     })
 }

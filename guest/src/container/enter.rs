@@ -6,6 +6,7 @@ use std::env::set_current_dir;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -22,19 +23,55 @@ use tiffin_proto::guest::oci;
 use super::seccomp::Filter;
 use crate::process::ChildStdio;
 
+const SHELL: &str = "/bin/sh";
 const MAX_PASSWD_BYTES: u64 = 1 << 20;
 
-/// Gives up what `process` is not to have, and runs its program. The caller is in the container's namespaces.
-pub fn run(filter: Option<&Filter>, process: &oci::Process, stdio: ChildStdio) -> Result<Infallible> {
-    let args = process.args().as_deref().unwrap_or_default();
+pub fn args(process: &oci::Process) -> &[String] {
+    process.args().as_deref().unwrap_or_default()
+}
+
+/// The caller is in the container's namespaces, as for all that follows.
+pub fn words(line: &str) -> Result<Vec<String>> {
+    match Path::new(SHELL).exists() {
+        true => Ok([SHELL, "-c", line].map(String::from).into()),
+        false => shlex::split(line).context("the command has an open quote"),
+    }
+}
+
+/// Gives up what `process` is not to have, and runs a program.
+pub fn run(filter: Option<&Filter>, process: &oci::Process, args: &[String], stdio: ChildStdio) -> Result<Infallible> {
     let program = args.first().context("the command is empty")?;
+    // First, or a link at /etc/passwd could lead through one of the agent's descriptors.
     stdio.connect(process)?;
-    let cwd = process.cwd();
-    set_current_dir(cwd).with_context(|| format!("cannot enter the working directory {}", cwd.display()))?;
     let (search_path, env) = environment(process)?;
     let args = args.iter().map(|arg| CString::new(arg.as_str())).collect::<Result<Vec<_>, _>>();
     let args = args.context("the command holds a NUL character")?;
+    let late = descend(filter, process)?;
+    let failed = || format!("cannot run {program:?}");
+    let path = find(program, search_path).with_context(failed)?;
+    late.map(Filter::apply).transpose()?;
+    execve(&path, &args, &env).map_err(std::io::Error::from).with_context(failed)
+}
 
+/// The same without a program. The caller has to exit without dropping anything.
+pub fn stay(filter: Option<&Filter>, process: &oci::Process, stdio: ChildStdio) -> Result<()> {
+    let (mut process, reports) = (process.clone(), stdio.reports.as_raw_fd());
+    // Running a program would take these from any user but root.
+    if let (1.., Some(mut sets)) = (process.user().uid(), process.capabilities().clone()) {
+        let kept = sets.ambient().clone();
+        sets.set_effective(kept.clone()).set_permitted(kept);
+        process.set_capabilities(Some(sets));
+    }
+    stdio.connect(&process)?;
+    descend(filter, &process)?.map(Filter::apply).transpose()?;
+    // To the agent, this is the start of the program.
+    Ok(nix::unistd::close(reports)?)
+}
+
+/// Gives the filter if it is still to be applied.
+fn descend<'a>(filter: Option<&'a Filter>, process: &oci::Process) -> Result<Option<&'a Filter>> {
+    let cwd = process.cwd();
+    set_current_dir(cwd).with_context(|| format!("cannot enter the working directory {}", cwd.display()))?;
     become_user(process)?;
     // A filter needs a capability or the promise of no new privileges. The later it comes, the less it has to allow.
     let (early, late) = if process.no_new_privileges() == Some(true) {
@@ -44,11 +81,7 @@ pub fn run(filter: Option<&Filter>, process: &oci::Process, stdio: ChildStdio) -
         (filter, None)
     };
     early.map(Filter::apply).transpose()?;
-    limit_capabilities(process)?;
-    let failed = || format!("cannot run {program:?}");
-    let path = find(program, search_path).with_context(failed)?;
-    late.map(Filter::apply).transpose()?;
-    execve(&path, &args, &env).map_err(std::io::Error::from).with_context(failed)
+    limit_capabilities(process).map(|()| late)
 }
 
 /// `PATH`, and all the variables.

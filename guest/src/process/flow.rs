@@ -103,7 +103,7 @@ impl Flow {
             }
             Control::Credit(credit) => session.output_credit += credit,
             Control::Resize { rows, columns } => self.stdio.resize(rows, columns),
-            Control::Signal(_) => {}
+            Control::Signal(_) | Control::KillGroup => {}
             Control::Detach => (self.session, self.stdio.input) = (None, None),
         }
     }

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, VolumeMount};
 use kube::ResourceExt;
 use sha2::{Digest, Sha256};
-use tiffin_api::{Annotations, Key, Start};
-use tiffin_proto::node::{Declared, PodRef, Terms, VolumeUse};
+use tiffin_api::{Annotations, Key};
+use tiffin_proto::node::{Declared, PodRef, Settings, Terms, VolumeUse};
 
 use crate::size::{Demand, is_sidecar};
-use crate::{Node, refusals, rights};
+use crate::{Node, refusals, settings};
 
 pub struct Wishes {
-    pub start: Option<Start>,
+    pub annotations: Annotations,
     pub demand: Demand,
     pub terms: Terms,
 }
@@ -31,22 +31,24 @@ impl Wishes {
             bail!("{} names {name:?}, which is not among the pod's volumes", Key::ShareVolumes);
         }
         refusals::check(spec)?;
-        let unrestricted = rights::granted(&node.cluster, &id.namespace, &annotations).await?.unrestricted;
+        let settings = settings::of(&node.cluster, pod, &annotations).await?;
         let mut wishes = Self::new(node, annotations, Demand::of_pod(spec)?);
-        wishes.terms =
-            Terms { unrestricted, volumes: volume_uses(spec), containers: Some(declared(spec)), ..wishes.terms };
+        wishes.terms = Terms { settings, volumes: volume_uses(spec), containers: Some(declared(spec)), ..wishes.terms };
         Ok(wishes)
     }
 
     /// For a pod that was made through the CRI alone.
     pub fn of_sandbox(node: &Node, id: &PodRef, annotations: &BTreeMap<String, String>) -> Result<Self> {
-        Ok(Self::new(node, Annotations::of_pod(&id.name, annotations)?, Demand::of_sandbox(annotations)?))
+        let parsed = Annotations::of_pod(&id.name, annotations)?;
+        ensure!(!parsed.serves_sdk, "{} needs a pod that was made through the API server", Key::ServeSdk);
+        Ok(Self::new(node, parsed, Demand::of_sandbox(annotations)?))
     }
 
     fn new(node: &Node, annotations: Annotations, demand: Demand) -> Self {
-        let Annotations { start, forkable, capabilities, share_volumes } = annotations;
-        let (size, unrestricted) = (demand.least(node.capacity), capabilities.unwrap_or_default().unrestricted);
-        Self { start, demand, terms: Terms { size, unrestricted, forkable, share_volumes, ..Terms::default() } }
+        let Annotations { forkable, capabilities, share_volumes, .. } = annotations.clone();
+        let settings = Settings { unrestricted: capabilities.unwrap_or_default().unrestricted, ..Settings::default() };
+        let terms = Terms { size: demand.least(node.capacity), settings, forkable, share_volumes, ..Terms::default() };
+        Self { annotations, demand, terms }
     }
 }
 

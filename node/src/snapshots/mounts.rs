@@ -5,16 +5,19 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
+use nix::poll::{PollFd, PollFlags, poll};
 use tiffin_proto::Fd;
-use tiffin_proto::monitor::{IMAGE_SLOTS, Template};
+use tiffin_proto::monitor::{HUGE_PAGE, IMAGE_SLOTS, Template};
+use tiffin_proto::sparse::data_ranges;
 use tiffin_store::Snapshot;
 use tiffin_vm::snapshot::Mount;
 use tiffin_vm::{Install, read_only};
@@ -43,6 +46,7 @@ pub struct Files {
     pub server: Option<Fd>,
     /// The reading of all chunks, which begins when it is first awaited.
     verdict: Shared<BoxFuture<'static, Result<(), String>>>,
+    is_preloaded: Arc<AtomicBool>,
 }
 
 impl Mounts {
@@ -52,13 +56,14 @@ impl Mounts {
 
     /// Fails if the snapshot is known to be damaged.
     pub async fn lend(&self, snapshot: &Snapshot, layers: &Layers) -> Result<Files> {
-        let mut files = match self.get(snapshot.id()).filter(Files::has_pager) {
+        let kept = self.get(snapshot.id());
+        if let Some(Err(damage)) = kept.as_ref().and_then(|files| files.verdict.peek()) {
+            return Err(anyhow!("{damage}"));
+        }
+        let mut files = match kept.filter(Files::has_pager) {
             Some(files) => files,
             None => self.flights.join(snapshot.id().into(), self.mount(snapshot.clone(), layers)).await?,
         };
-        if let Some(Err(damage)) = files.verdict.peek() {
-            return Err(anyhow!("{damage}"));
-        }
         self.kept.lock().unwrap().entry(snapshot.id().into()).and_modify(|(_, used)| *used = Instant::now());
         let memory = files.memory()?;
         memory.lock_shared()?;
@@ -72,12 +77,26 @@ impl Mounts {
         verdict.await.map_err(|damage| anyhow!(damage))
     }
 
+    /// Brings a lent snapshot's memory into the page cache, once, so that a pod which waits has it at hand later.
+    pub fn preload(&self, id: &str) {
+        let Some(files) = self.get(id).filter(|files| !files.is_preloaded.swap(true, Ordering::Relaxed)) else {
+            return;
+        };
+        tokio::task::spawn_blocking(move || {
+            let (memory, mut block) = (files.memory()?, vec![0; HUGE_PAGE as usize]);
+            let mut blocks =
+                data_ranges(&memory, HUGE_PAGE)?.into_iter().flat_map(|range| range.step_by(HUGE_PAGE as usize));
+            anyhow::Ok(blocks.try_for_each(|offset| memory.read_exact_at(&mut block, offset))?)
+        });
+    }
+
     pub fn forget(&self, id: &str) {
         release(self.kept.lock().unwrap().remove(id));
     }
 
     pub async fn keep_tidy(&self) {
-        let is_free = |files: &Files| files.memory().is_ok_and(|memory| memory.try_lock().is_ok());
+        let is_free =
+            |files: &Files| !files.has_pager() || files.memory().is_ok_and(|memory| memory.try_lock().is_ok());
         loop {
             sleep(TIDY_EVERY).await;
             let mut kept = self.kept.lock().unwrap();
@@ -97,7 +116,8 @@ impl Mounts {
             let mount = Mount::new(&install, snapshot.clone())?;
             let template = mount.template(|id| layers.iter().find(|layer| layer.id == id).cloned())?;
             let server = snapshot.part(FILES).map(|_| mount.open(FILES)).transpose()?;
-            let files = Files { template, server, verdict: verify(snapshot.clone()).boxed().shared() };
+            let verdict = verify(snapshot.clone()).boxed().shared();
+            let files = Files { template, server, verdict, is_preloaded: Arc::default() };
             kept.lock().unwrap().insert(snapshot.id().into(), (files.clone(), Instant::now()));
             Ok(files)
         };
@@ -111,7 +131,8 @@ impl Files {
     }
 
     fn has_pager(&self) -> bool {
-        lseek(&self.template.state, 0, Whence::SeekHole) != Err(Errno::ENOTCONN)
+        let has_ended = |pager: &Fd| poll(&mut [PollFd::new(pager.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1);
+        !self.template.pager.iter().any(has_ended)
     }
 }
 

@@ -3,15 +3,16 @@
 mod collect;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 use tiffin_api::Snapshot;
-use tiffin_api::snapshot::{Contents, Phase, Source};
+use tiffin_api::snapshot::{Contents, Found, Phase, Source};
 use tiffin_proto::node::PodRef;
-use tiffin_proto::shim::Choice;
+use tiffin_proto::shim::{self, Bequest, Choice};
 use tokio::time::{sleep, timeout};
 
 pub use self::collect::collect;
@@ -40,8 +41,14 @@ pub async fn follow(node: &Arc<Node>) {
 
 fn needs_work(resource: &Snapshot, node: &String) -> bool {
     let is_here = resource.status.as_ref().is_some_and(|status| status.nodes.contains(node));
-    let is_due =
-        matches!((resource.phase().0, &resource.spec.source), (Phase::Pending, Source::Pod(_)) | (Phase::Writing, _));
+    let is_due = match (resource.phase().0, &resource.spec.source) {
+        // Its shim asks again for as long as it is there.
+        (Phase::Writing, Source::Suspended(_)) => {
+            !found(resource).is_some_and(|found| shim::is_present(&namespace(resource), &found.pod))
+        }
+        (Phase::Writing, _) | (Phase::Pending, Source::Pod(_) | Source::Sandbox(_)) => true,
+        _ => false,
+    };
     is_here && (is_due || is_deleted(resource))
 }
 
@@ -53,11 +60,14 @@ async fn reconcile(node: &Node, resource: &Snapshot) -> Result<()> {
         return advance(node, resource, json!({"nodes": []})).await.map(drop);
     }
     if resource.phase().0 == Phase::Writing {
-        let found = node.snapshots.get(&namespace, &id).await;
-        let found = found.and_then(|found| found.context("tiffin-node stopped while it was being written"));
-        return conclude(node, resource, &found).await;
+        let cause = match resource.is_suspended_state() {
+            true => "its pod ended before it was written",
+            false => "tiffin-node stopped while it was being written",
+        };
+        let written = node.snapshots.get(&namespace, &id).await.and_then(|written| written.context(cause));
+        return conclude(node, resource, &written).await;
     }
-    let found = resource.status.as_ref().and_then(|status| status.source.clone()).context("it has no source")?;
+    let found = found(resource).context("it has no source")?.clone();
     let pod = PodRef { namespace, name: found.pod, uid: found.uid };
     let take = async {
         let spec = node.cluster.pod(&pod).await?.context("it is gone")?;
@@ -81,11 +91,51 @@ pub(super) async fn write(
     ensure!(resource.phase().0 == Phase::Pending, "it has been written before");
     let conditions = Phase::Writing.conditions(format!("node {} is writing it", node.name));
     let resource = advance(node, resource, json!({"conditions": conditions, "parent": parent})).await?;
-    let written = tokio::select! {
-        written = work => written,
-        () = deletion(node, &resource) => Err(anyhow!("it was deleted while it was being written")),
-    };
+    let written = unless_deleted(node, &resource, work).await;
     conclude(node, &resource, &written).await.and(written.map(drop))
+}
+
+/// One attempt of a shim's. After a failure the Snapshot stays in the phase `Writing`, and shows the cause.
+pub async fn write_suspended(
+    node: &Node,
+    resource: &Snapshot,
+    pod: &PodRef,
+    spec: Option<&Pod>,
+    bequest: Bequest,
+    taken_at: SystemTime,
+) -> Result<()> {
+    if resource.phase().0 == Phase::Stored || is_deleted(resource) {
+        return Ok(());
+    }
+    let (snapshots, id) = (&node.snapshots, id(resource));
+    let _claim = snapshots.claims.claim(&id).context("an earlier attempt is still under way")?;
+    let source = Found { pod: pod.name.clone(), uid: pod.uid.clone(), node: node.name.clone() };
+    let conditions = Phase::Writing.conditions(format!("node {} is writing it", node.name));
+    let begun = json!({"conditions": conditions, "source": source, "nodes": [node.name], "parent": node.ledger.parent(&pod.uid)});
+    let resource = advance(node, resource, begun).await?;
+    let write = async {
+        match snapshots.get(&pod.namespace, &id).await? {
+            Some(written) => Ok(written),
+            None => snapshots.write(&id, pod, spec, bequest, taken_at).await.map(|(written, _)| written),
+        }
+    };
+    match unless_deleted(node, &resource, write).await {
+        Ok(written) => {
+            snapshots.remember(&pod.namespace, &written);
+            conclude(node, &resource, &Ok(written)).await
+        }
+        Err(error) => {
+            let conditions = Phase::Writing.conditions(format!("it is tried again: {error:#}"));
+            advance(node, &resource, json!({"conditions": conditions})).await.and(Err(error))
+        }
+    }
+}
+
+async fn unless_deleted<T>(node: &Node, resource: &Snapshot, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        written = work => written,
+        () = deletion(node, resource) => Err(anyhow!("it was deleted while it was being written")),
+    }
 }
 
 async fn conclude(node: &Node, resource: &Snapshot, written: &Result<tiffin_store::Snapshot>) -> Result<()> {
@@ -111,7 +161,7 @@ async fn conclude(node: &Node, resource: &Snapshot, written: &Result<tiffin_stor
 }
 
 /// Changes the status, unless the Snapshot has left the phase that it was seen in.
-async fn advance(node: &Node, seen: &Snapshot, status: Value) -> Result<Snapshot> {
+pub async fn advance(node: &Node, seen: &Snapshot, status: Value) -> Result<Snapshot> {
     let is_conflict =
         |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 409);
     let mut patched = node.cluster.patch_status(seen, &status).await;
@@ -133,6 +183,10 @@ async fn deletion(node: &Node, resource: &Snapshot) {
         // The sender lives as long as the node.
         let _ = changes.changed().await;
     }
+}
+
+fn found(resource: &Snapshot) -> Option<&Found> {
+    resource.status.as_ref()?.source.as_ref()
 }
 
 fn id(resource: &Snapshot) -> String {

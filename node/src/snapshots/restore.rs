@@ -1,20 +1,16 @@
-//! Finds the snapshot that a pod names, and checks that the pod may have it.
+//! Finds the snapshot that a pod names, and lends it.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::core::v1::PodSpec;
 use kube::ResourceExt;
 use tiffin_api::snapshot::Phase;
-use tiffin_proto::monitor::Size;
 use tiffin_proto::node::PodRef;
 use tiffin_proto::shim::{Bequest, Machine};
 use tiffin_store::Snapshot;
 use tokio::time::{Instant, sleep};
 
-use super::template;
-use crate::size::Demand;
-use crate::{Node, refusals};
+use crate::Node;
 
 /// How long a pod waits for a snapshot that is being written, before the kubelet has to try again.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -54,19 +50,8 @@ pub async fn find(node: &Node, pod: &PodRef, name: &str, uid: Option<&str>) -> R
     Ok(snapshot)
 }
 
-/// What a pod with this spec takes over, and the size that its VM will have. `reset` is the uid of a pod that runs.
-pub async fn from(
-    node: &Node,
-    reset: Option<&str>,
-    snapshot: &Snapshot,
-    spec: Option<&PodSpec>,
-    demand: Demand,
-) -> Result<(Bequest, Size)> {
-    let description = snapshot.description();
-    ensure!(description.quiet, "its guest did not answer when it was taken, so it is only good for forensics");
-    let size = demand.take_over(description.machine.size, node.capacity)?;
-    let source = description.template.as_deref().map(template::parse).transpose()?.and_then(|template| template.spec);
-    source.iter().zip(spec).try_for_each(|(source, spec)| refusals::check_clone(source, spec))?;
+/// `reset` is the uid of a pod that runs.
+pub async fn lend(node: &Node, reset: Option<&String>, snapshot: &Snapshot) -> Result<Bequest> {
     let warm = match reset {
         Some(pod_uid) => node.snapshots.warm.copy(pod_uid, snapshot.id()).await,
         None => None,
@@ -77,10 +62,10 @@ pub async fn from(
             let files = node.snapshots.mounts.lend(snapshot, &node.layers).await?;
             // A pod that is reset has something to lose.
             if reset.is_some() || snapshot.size() <= VERIFIED_FIRST {
-                node.snapshots.verify(snapshot.id()).await?;
+                node.snapshots.mounts.verify(snapshot.id()).await?;
             }
             (Machine::Stored(files.template), files.server)
         }
     };
-    Ok((Bequest { machine, inheritance: description.inheritance.clone(), files }, size))
+    Ok(Bequest { machine, inheritance: snapshot.description().inheritance.clone(), files })
 }

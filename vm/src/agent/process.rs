@@ -93,6 +93,10 @@ impl Handle {
         self.connection.control(self.id, Control::Resize { rows, columns })
     }
 
+    pub fn kill_group(&self) -> Result<()> {
+        self.connection.control(self.id, Control::KillGroup)
+    }
+
     pub fn signal(&self, signal: i32) -> Result<()> {
         self.connection.control(self.id, Control::Signal(signal))
     }

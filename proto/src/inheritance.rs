@@ -1,8 +1,9 @@
 //! Whether a pod may take over the containers and volumes of a frozen state.
 
 use anyhow::{Context, Result, bail, ensure};
-use tiffin_proto::node::{Declared, Terms};
-use tiffin_proto::shim::Inheritance;
+
+use crate::node::{Declared, Terms};
+use crate::shim::Inheritance;
 
 /// `containers` are known for a pod in the API. `shared` are the writable volumes that it has agreed to share.
 pub fn check(inheritance: &Inheritance, containers: Option<&[Declared]>, shared: &[String]) -> Result<()> {
@@ -35,6 +36,14 @@ pub fn check_stored(inheritance: &Inheritance, terms: &Terms) -> Result<()> {
     check(inheritance, terms.containers.as_deref(), &terms.share_volumes)
 }
 
+/// For a Sandbox's own suspended state. Nothing else has used its volumes, and a container that it lacks starts anew.
+pub fn check_own(inheritance: &Inheritance, terms: &Terms) -> Result<()> {
+    let mut terms = Terms { share_volumes: inheritance.volumes.keys().cloned().collect(), ..terms.clone() };
+    let is_held = |wanted: &Declared| inheritance.containers.iter().any(|record| record.observed.name == wanted.name);
+    terms.containers.iter_mut().for_each(|containers| containers.retain(is_held));
+    check_stored(inheritance, &terms)
+}
+
 pub fn compare(source: &Declared, clone: &Declared) -> Result<()> {
     let Declared { name, image, command, runs_once } = clone;
     ensure!(*image == source.image, "container {name:?} has the image {image:?}, but {:?} in the source", source.image);
@@ -45,9 +54,8 @@ pub fn compare(source: &Declared, clone: &Declared) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use tiffin_proto::node::VolumeUse;
-
     use super::*;
+    use crate::node::VolumeUse;
 
     fn using(volumes: &[(&str, bool)]) -> Inheritance {
         Inheritance { volumes: volumes.iter().map(|&(name, it)| (name.into(), it)).collect(), ..Default::default() }
