@@ -4,8 +4,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use anyhow::Result;
+use serde_json::json;
 use tiffin_image::{Blob, Image};
 
 use super::{debian, tools};
@@ -26,10 +26,7 @@ const GROUPS: &str = "root:x:0:\nnogroup:x:65534:\nuser:x:1000:\npredefined:x:50
 
 pub fn program() -> Result<PathBuf> {
     let directory = cache::product("critest", &[MODULE], |out| {
-        let module: Value = serde_json::from_str(&cmd!("go", "mod", "download", "-json", MODULE).read()?)?;
-        let source = module["Dir"].as_str().with_context(|| format!("go did not say where {MODULE} is"))?;
-        let mut build = tools::go("test")?;
-        build.args(["-c", "-vet=off", "-o"]).arg(out.join("critest")).arg("./cmd/critest").current_dir(source).quietly()
+        tools::go_test(&tools::go_source(MODULE)?, "./cmd/critest", &out.join("critest"))
     })?;
     Ok(directory.join("critest"))
 }

@@ -33,7 +33,7 @@ kill $!; wait
 "#;
 
 /// A directory with `disk`, `vmlinuz` and `initrd.img`. All that is in the directories `programs` goes on the `PATH`.
-pub fn node(system: &Path, kubernetes: &Path, programs: &[PathBuf], images: &Path) -> Result<PathBuf> {
+pub fn node(system: &Path, kubernetes: &Path, programs: &[PathBuf], images: &[PathBuf]) -> Result<PathBuf> {
     let inputs = format!("{system:?} {kubernetes:?} {programs:?} {images:?}");
     cache::product("node", &[include_str!("disk.rs"), &inputs], |out| {
         let tree = out.join("tree");
@@ -50,7 +50,7 @@ pub fn node(system: &Path, kubernetes: &Path, programs: &[PathBuf], images: &Pat
         let init = tree.join("usr/sbin/lab-init");
         fs::write(&init, INIT)?;
         fs::set_permissions(&init, fs::Permissions::from_mode(0o755))?;
-        let archives = cache::entries(images, |_| true)?;
+        let archives = images.iter().map(|dir| cache::entries(dir, |_| true)).collect::<Result<Vec<_>>>()?.concat();
         contained().args(["sh", "-c", IMPORT_IMAGES, "import"]).arg(&tree).args(archives).quietly()?;
         cmd!("mke2fs", "-t", "ext4", "-m", "0", "-d", tree, out.join("disk"), SIZE).quietly()?;
         Ok(fs::remove_dir_all(tree)?)

@@ -1,5 +1,6 @@
 //! Everything that the lab builds and caches, other than tiffin's own crates.
 
+pub mod agent_sandbox;
 pub mod critest;
 pub mod debian;
 mod disk;
@@ -27,6 +28,7 @@ pub struct Parts {
     pub registry: PathBuf,
     /// A Python environment.
     pub python: PathBuf,
+    pub agent_sandbox: Option<PathBuf>,
 }
 
 /// Builds what is missing, side by side so that downloads overlap compiles.
@@ -37,10 +39,13 @@ pub fn parts() -> Result<Parts> {
         let policies = scope.spawn(tools::network_policies);
         let registry = scope.spawn(debian::registry);
         let python = scope.spawn(tools::python);
+        let agent_sandbox = scope.spawn(agent_sandbox::release);
         let system = debian::node()?;
         let images = images::archives(&system)?;
-        let kubernetes = join(kubernetes)?;
+        let (kubernetes, agent_sandbox) = (join(kubernetes)?, join(agent_sandbox));
+        let upstream = agent_sandbox.as_ref().map(|release| agent_sandbox::archives(release, &images)).transpose()?;
+        let images = Vec::from_iter([images].into_iter().chain(upstream));
         let node = disk::node(&system, &kubernetes, &[join(containerd)?, join(policies)?], &images)?;
-        Ok(Parts { kubernetes, system, node, registry: join(registry)?, python: join(python)? })
+        Ok(Parts { kubernetes, system, node, registry: join(registry)?, python: join(python)?, agent_sandbox })
     })
 }

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde_json::Value;
 
 use crate::process::{Run, cmd};
 use crate::{cache, host};
@@ -26,7 +27,7 @@ const GO_FLAGS: &[&str] = &[
     "-tags=no_btrfs,no_devmapper,no_zfs,no_aufs,no_tracing",
 ];
 
-const PYTHON_PACKAGES: &[&str] = &["ruff==0.16.9", "mypy", "k8s-agent-sandbox==1.0.11"];
+const PYTHON_PACKAGES: &[&str] = &["ruff==0.16.9", "mypy", "k8s-agent-sandbox[grpc]==1.0.11"];
 
 /// A directory with etcd, Kubernetes, CoreDNS, runc and the CNI plugins.
 pub fn kubernetes() -> Result<PathBuf> {
@@ -66,11 +67,22 @@ pub fn go_install(packages: &[impl AsRef<OsStr>], out: &Path) -> Result<()> {
     go("install")?.args(packages).env("GOBIN", out).quietly()
 }
 
+/// The directory with a module's source.
+pub fn go_source(module: &str) -> Result<PathBuf> {
+    let found: Value = serde_json::from_str(&cmd!("go", "mod", "download", "-json", module).read()?)?;
+    found["Dir"].as_str().map(PathBuf::from).with_context(|| format!("go did not say where {module} is"))
+}
+
+/// Builds a package's tests as one program.
+pub fn go_test(source: &Path, package: &str, program: &Path) -> Result<()> {
+    go("test")?.args(["-c", "-vet=off", "-o"]).arg(program).arg(package).current_dir(source).quietly()
+}
+
 /// Go with one set of flags, so that each dependency is compiled once.
 pub fn go(verb: &str) -> Result<Command> {
     host::require("go", "install Go 1.26 or later from https://go.dev/dl")?;
     let mut go = Command::new("go");
-    go.arg(verb).args(GO_FLAGS).env("CGO_ENABLED", "0");
+    go.arg(verb).args(GO_FLAGS).env("CGO_ENABLED", "0").env("GOTOOLCHAIN", "local");
     Ok(go)
 }
 

@@ -17,6 +17,7 @@ pub const NETWORK: &str = "network";
 /// tiffin's programs have these accounts' rights and no others, so the tests check the RBAC rules in `manifests/`.
 pub const TIFFIN_NODE: &str = "system:serviceaccount:tiffin-system:tiffin-node";
 pub const TIFFIN_OPERATOR: &str = "system:serviceaccount:tiffin-system:tiffin-operator";
+pub const AGENT_SANDBOX: &str = "system:serviceaccount:agent-sandbox-system:agent-sandbox-controller";
 
 pub fn kubelet(node: Node) -> String {
     format!("system:node:{}", node.name())
@@ -38,6 +39,7 @@ impl Credentials {
             (NETWORK.into(), "system:masters"),
             (TIFFIN_NODE.into(), "system:serviceaccounts"),
             (TIFFIN_OPERATOR.into(), "system:serviceaccounts"),
+            (AGENT_SANDBOX.into(), "system:serviceaccounts"),
         ];
         for node in Node::all(nodes) {
             self.certify(&node.name(), Some(&format!("IP:{}", node.v4())))?;

@@ -77,7 +77,8 @@ impl Lab {
 
     /// A command with the environment that `hack/lab run` promises, to be run [`inside`](Self::inside).
     pub fn command(&self, program: impl AsRef<Path>) -> Result<Command> {
-        let ours = [self.state.python().join("bin"), self.state.kubernetes(), product::binaries()];
+        let ours =
+            [self.state.python().join("bin"), self.state.kubernetes(), self.state.agent_sandbox(), product::binaries()];
         let inherited = env::var_os("PATH").unwrap_or_default();
         let mut command = Command::new(program.as_ref());
         self.state.point_at_cluster(&mut command);

@@ -33,6 +33,7 @@ impl State {
         symlink(&parts.node, self.node_files())?;
         symlink(&parts.registry, self.registry_tree())?;
         symlink(&parts.python, self.python())?;
+        parts.agent_sandbox.iter().try_for_each(|release| symlink(release, self.agent_sandbox()))?;
         let credentials = self.credentials();
         credentials.create(nodes)?;
         cache::write(self.kubeconfig(), credentials.kubeconfig(credentials::ADMIN, &credentials.file("ca.crt"))?)
@@ -103,6 +104,11 @@ impl State {
 
     pub fn python(&self) -> PathBuf {
         self.0.join("python")
+    }
+
+    /// It does not exist in a lab without agent-sandbox.
+    pub fn agent_sandbox(&self) -> PathBuf {
+        self.0.join("agent-sandbox")
     }
 
     /// The program that the supervisor keeps running, once it is installed.

@@ -13,10 +13,10 @@ use anyhow::{Context, Result, bail};
 use nix::sys::wait::wait;
 use nix::unistd::Pid;
 
-use super::credentials::TIFFIN_OPERATOR;
+use super::credentials::{AGENT_SANDBOX, TIFFIN_OPERATOR};
 use super::plan::{self, Node, PodNetwork};
 use super::{State, machine};
-use crate::build::debian;
+use crate::build::{agent_sandbox, debian};
 use crate::process::{Run, cmd, retry, tail};
 use crate::{cache, product};
 
@@ -116,6 +116,9 @@ impl Daemons<'_> {
         let objects = self.write_settings("objects.yaml", include_str!("objects.yaml"))?;
         let apply = || self.state.kubectl().args(["apply", "--filename"]).arg(&objects).quietly();
         retry("the lab's objects", Duration::from_secs(30), apply)?;
+        if self.state.agent_sandbox().exists() {
+            self.start_agent_sandbox()?;
+        }
         let client = "--kubeconfig=../kubeconfig --leader-elect=false --secure-port=0";
         self.start_part("kube-scheduler", client)?;
         self.start_part(
@@ -140,10 +143,30 @@ impl Daemons<'_> {
     }
 
     fn start_operator(&mut self) -> Result<()> {
-        let (credentials, kubeconfig) = (self.state.credentials(), self.state.scratch().join("operator.kubeconfig"));
-        cache::write(&kubeconfig, credentials.kubeconfig(TIFFIN_OPERATOR, &credentials.file("ca.crt"))?)?;
+        let kubeconfig = self.kubeconfig(TIFFIN_OPERATOR)?;
         let keeper = cmd!("/proc/self/exe", "keep", self.state.operator());
         self.start(product::OPERATOR, keeper.env_clear().env("KUBECONFIG", kubeconfig))
+    }
+
+    /// The controller runs here, at native speed, so its Deployment is emptied before anything acts on that.
+    fn start_agent_sandbox(&mut self) -> Result<()> {
+        let (release, kubectl) = (self.state.agent_sandbox(), || self.state.kubectl());
+        kubectl().args(["apply", "--server-side", "--kustomize"]).arg(release.join("k8s")).quietly()?;
+        kubectl()
+            .args(["scale", "--namespace=agent-sandbox-system", "deployment", "--all", "--replicas=0"])
+            .quietly()?;
+        let router = self.write_settings("router.yaml", include_str!("router.yaml"))?;
+        kubectl().args(["apply", "--filename"]).arg(router).quietly()?;
+        let served = || kubectl().args(["get", "sandboxes,sandboxclaims,sandboxtemplates,sandboxwarmpools"]).quietly();
+        retry("agent-sandbox's resources", Duration::from_secs(60), served)?;
+        let controller = cmd!(release.join(agent_sandbox::CONTROLLER), "--extensions", "--leader-elect=false");
+        controller.args(["--metrics-bind-address=0", "--health-probe-bind-address=0"]);
+        self.start(agent_sandbox::CONTROLLER, controller.env_clear().env("KUBECONFIG", self.kubeconfig(AGENT_SANDBOX)?))
+    }
+
+    fn kubeconfig(&self, user: &str) -> Result<PathBuf> {
+        let credentials = self.state.credentials();
+        self.write_settings(&user.replace(':', "-"), &credentials.kubeconfig(user, &credentials.file("ca.crt"))?)
     }
 
     fn write_settings(&self, name: &str, template: &str) -> Result<PathBuf> {

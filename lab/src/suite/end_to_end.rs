@@ -23,8 +23,12 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 pub fn run(programs: &[TestProgram], selection: &Selection) -> Result<()> {
     let tries = if host::has_nested_kvm() { 1 } else { 2 };
     let (mut deployed, mut total, mut failed, mut retried) = (None, 0, Vec::new(), Vec::new());
+    let mut skipped = Vec::new();
     for program in programs {
         let mut waiting = program.tests(selection)?;
+        if !waiting.is_empty() && !living_lab(&mut deployed)?.state.agent_sandbox().exists() {
+            skipped.extend(waiting.extract_if(.., |test| test.starts_with("sandboxes::")));
+        }
         total += waiting.len();
         for attempt in 0..tries {
             if waiting.is_empty() {
@@ -44,7 +48,10 @@ pub fn run(programs: &[TestProgram], selection: &Selection) -> Result<()> {
     if !retried.is_empty() {
         eprintln!("lab: these needed a second try: {}", retried.join(", "));
     }
-    println!("end-to-end: {} passed, {} failed", total - failed.len(), failed.len());
+    if !skipped.is_empty() {
+        eprintln!("lab: THESE WERE SKIPPED, since the lab lacks agent-sandbox: {}", skipped.join(", "));
+    }
+    println!("end-to-end: {} passed, {} failed, {} skipped", total - failed.len(), failed.len(), skipped.len());
     ensure!(failed.is_empty(), "these end-to-end tests failed: {}", failed.join(", "));
     Ok(())
 }
