@@ -102,6 +102,7 @@ impl Namespace {
         for (name, text) in [
             ("pods.yaml", self.kubectl(&["get", "pods", "-o=yaml"])),
             ("snapshots.yaml", self.kubectl(&["get", "snapshots", "-o=yaml"])),
+            ("sandboxes.yaml", self.kubectl(&["get", "sandboxes,sandboxclaims", "-o=yaml"])),
             ("events", self.kubectl(&["events"])),
             ("logs", node::sh(&format!("tail -n 100 /var/log/pods/{}_*/*/*", self.name))),
             ("consoles", node::sh("find /run/tiffin/pods -name console -size +0 -exec tail -v -n 100 {} +")),

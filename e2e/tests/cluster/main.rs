@@ -18,6 +18,7 @@ mod refusals;
 mod resets;
 mod resources;
 mod restarts;
+mod sandboxes;
 mod security;
 mod snapshots;
 mod streams;

@@ -1,6 +1,6 @@
 //! Snapshots, through kubectl and its plugins.
 
-mod crashes;
+pub mod crashes;
 mod files;
 mod resource;
 mod restores;
@@ -10,22 +10,22 @@ use serde_json::{Value, json};
 use tiffin_e2e::{Namespace, Pod, eventually, node};
 
 /// Has a directory for each namespace.
-const STORE: &str = "/var/lib/tiffin/snapshots";
-const DIGEST_BALLAST: &str = "md5sum /dev/shm/ballast";
+pub const STORE: &str = "/var/lib/tiffin/snapshots";
+pub const DIGEST_BALLAST: &str = "md5sum /dev/shm/ballast";
 
 /// Fills memory with bytes that cannot be compressed, and gives their digest.
-fn add_ballast(pod: &Pod, mebibytes: u64) -> Result<String> {
+pub fn add_ballast(pod: &Pod, mebibytes: u64) -> Result<String> {
     pod.sh(&format!("dd if=/dev/urandom of=/dev/shm/ballast bs=1M count={mebibytes}; {DIGEST_BALLAST}"))
 }
 
-fn submit_snapshot(namespace: &Namespace, name: &str, spec: Value) -> Result<()> {
+pub fn submit_snapshot(namespace: &Namespace, name: &str, spec: Value) -> Result<()> {
     namespace.apply(
         json!({"apiVersion": "tiffin.dev/v1alpha1", "kind": "Snapshot", "metadata": {"name": name}, "spec": spec}),
     )
 }
 
 /// Waits until a snapshot is stored or has failed, and gives which, with the message.
-fn verdict(namespace: &Namespace, name: &str) -> Result<String> {
+pub fn verdict(namespace: &Namespace, name: &str) -> Result<String> {
     eventually(&format!("snapshot {name} to be stored or to fail"), || {
         let ready = "-o=jsonpath={.status.conditions[0].reason}: {.status.conditions[0].message}";
         let ready = namespace.kubectl(&["get", "snapshot", name, ready])?;
@@ -44,7 +44,7 @@ fn event(namespace: &Namespace, snapshot: &str, reason: &str) -> Result<String> 
     })
 }
 
-fn await_objects(namespace: &Namespace, expected: &[&str]) -> Result<()> {
+pub fn await_objects(namespace: &Namespace, expected: &[&str]) -> Result<()> {
     eventually(&format!("only {expected:?} to be left"), || {
         let names = namespace.kubectl(&["get", "pods,snapshots", "-o=name"])?;
         ensure!(names.lines().eq(expected.iter().copied()), "there are {names:?}");
@@ -57,7 +57,7 @@ fn stored_files(namespace: &Namespace) -> Result<u64> {
     Ok(node::sh(&format!("find {STORE} -path '{STORE}/{}/*' -type f | wc -l", namespace.name()))?.parse()?)
 }
 
-fn await_no_stored_files(namespace: &Namespace) -> Result<()> {
+pub fn await_no_stored_files(namespace: &Namespace) -> Result<()> {
     eventually("the node to have none of the namespace's files", || {
         ensure!(stored_files(namespace)? == 0);
         Ok(())
@@ -65,6 +65,6 @@ fn await_no_stored_files(namespace: &Namespace) -> Result<()> {
 }
 
 #[track_caller]
-fn assert_says(text: &str, words: &[&str]) {
+pub fn assert_says(text: &str, words: &[&str]) {
     assert!(words.iter().all(|words| text.contains(words)), "{text:?} lacks one of {words:?}");
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tiffin_e2e::{Spec, eventually, node, scenario_alone};
+use tiffin_e2e::{Namespace, Spec, eventually, node, scenario_alone};
 
 use super::{DIGEST_BALLAST, STORE, add_ballast, await_no_stored_files, submit_snapshot, verdict};
 
@@ -17,18 +17,8 @@ fn a_write_that_is_killed_leaves_a_whole_snapshot_or_none() -> Result<()> {
         let moments = [("scratch/*", 1), ("chunks/*", 1), ("chunks/*", 24), ("*/*/manifest", 1), ("snapshots/*", 1)];
         for (round, (pattern, count)) in moments.into_iter().enumerate() {
             let name = &format!("round-{round}");
-            let kill = format!(
-                r#"daemon=$(systemctl show --value -p MainPID tiffin-node); touch /run/{namespace}
-                timeout 120 sh -c 'until set -- {STORE}/{namespace}/{pattern}; [ -e "$1" ] && [ $# -ge {count} ]; do :; done
-                    kill -KILL $0' $daemon"#,
-                namespace = namespace.name()
-            );
-            std::thread::scope(|scope| {
-                let killer = scope.spawn(|| node::sh(&kill));
-                eventually("the trap to be set", || node::sh(&format!("rm /run/{}", namespace.name())))?;
-                submit_snapshot(namespace, name, json!({"source": {"pod": "source"}}))?;
-                killer.join().expect("it does not panic")
-            })?;
+            let submit = || submit_snapshot(namespace, name, json!({"source": {"pod": "source"}}));
+            kill_daemon_at(namespace, &format!("{STORE}/{}/{pattern}", namespace.name()), count, submit)?;
 
             let verdict = verdict(namespace, name)?;
             println!("killed at {count} of {pattern}: {verdict}");
@@ -44,5 +34,25 @@ fn a_write_that_is_killed_leaves_a_whole_snapshot_or_none() -> Result<()> {
         source.checkpoint("unharmed")?;
         assert_eq!(namespace.restore("unharmed", "unharmed")?.sh(DIGEST_BALLAST)?, digest);
         Ok(())
+    })
+}
+
+/// Sets off `cause`, and kills the daemon as soon as so many of the node's files match the pattern.
+pub fn kill_daemon_at(
+    namespace: &Namespace,
+    pattern: &str,
+    count: usize,
+    cause: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let kill = format!(
+        r#"daemon=$(systemctl show --value -p MainPID tiffin-node); touch /run/{}
+        timeout 120 sh -c 'until set -- {pattern}; [ -e "$1" ] && [ $# -ge {count} ]; do :; done; kill -KILL $0' $daemon"#,
+        namespace.name()
+    );
+    std::thread::scope(|scope| {
+        let killer = scope.spawn(|| node::sh(&kill));
+        eventually("the trap to be set", || node::sh(&format!("rm /run/{}", namespace.name())))?;
+        cause()?;
+        killer.join().expect("it does not panic").map(drop)
     })
 }
