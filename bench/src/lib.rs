@@ -9,3 +9,4 @@ pub mod pods;
 pub mod remote;
 pub mod report;
 pub mod rows;
+mod sandboxes;

@@ -82,6 +82,6 @@ pub fn with_idle_pods(node: &mut Node, job: impl FnOnce([String; 2]) -> Job) -> 
     namespace.empty().map(|()| samples)
 }
 
-fn run_command(pod: &Pod) -> Result<()> {
+pub fn run_command(pod: &Pod) -> Result<()> {
     pod.exec("main", &["true"], "")?.success().map(drop)
 }

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 
 use crate::job::{Job, Kept, STORED, Sample, Subject, Task, Trial};
-use crate::pods;
 use crate::remote::Node;
 use crate::report::{Measured, Outcome};
+use crate::{pods, sandboxes};
 
 pub struct Case {
     pub row: &'static str,
@@ -25,6 +25,12 @@ enum Work {
     PodFork {
         mib: usize,
     },
+    Claim {
+        command: &'static str,
+    },
+    Resume {
+        mib: usize,
+    },
     Exec,
     Proxy,
     PodStart,
@@ -34,7 +40,7 @@ enum Work {
 const STORAGE_TARGET: f64 = 0.8;
 
 /// `pod-start` is last, since it stops the kubelet.
-const CASES: [Case; 23] = [
+const CASES: [Case; 26] = [
     case("pause", "8 MiB", 2.0, 3, Work::Vms(Trial::Pause { mib: 8, forks: 1 })),
     case("pause", "64 MiB", 20.0, 3, Work::Vms(Trial::Pause { mib: 64, forks: 1 })),
     case("pause", "512 MiB", 100.0, 2, Work::Vms(Trial::Pause { mib: 512, forks: 1 })),
@@ -55,6 +61,9 @@ const CASES: [Case; 23] = [
     case("density", "idle", 2.0, 8, Work::Density),
     case("pod-fork", "8 MiB", 1.0, 3, Work::PodFork { mib: 8 }),
     case("pod-fork", "512 MiB", 1.0, 3, Work::PodFork { mib: 512 }),
+    case("claim", "loaded", 2.0, 3, Work::Claim { command: sandboxes::ASK_INTERPRETER }),
+    case("claim", "import", 2.0, 3, Work::Claim { command: sandboxes::IMPORT }),
+    case("resume", "512 MiB", 1.0, 3, Work::Resume { mib: 512 }),
     case("exec", "true", 2.0, 20, Work::Exec),
     case("cri-proxy", "mix", 0.87, 40, Work::Proxy),
     case("pod-start", "busybox", 1.5, 5, Work::PodStart),
@@ -113,6 +122,8 @@ impl Case {
             }),
             Work::Density => pods::density(node, self.runs),
             Work::PodFork { mib } => pods::fork(mib, self.runs),
+            Work::Claim { command } => sandboxes::claim(command, self.runs),
+            Work::Resume { mib } => sandboxes::resume(mib, self.runs),
             Work::Exec => {
                 let samples = pods::with_idle_pods(node, |containers| Job::Exec { containers, runs: self.runs })?;
                 Ok(Measured::in_turn("runc", &samples))

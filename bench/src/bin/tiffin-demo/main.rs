@@ -1,8 +1,10 @@
 //! `hack/demo`: forks a running Python pod three times, checks the clones, and shows what that cost.
+//! Then it suspends a Sandbox.
 
 use std::collections::BTreeSet;
 use std::io::{Write, read_to_string};
 use std::net::TcpStream;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +13,7 @@ use tiffin_bench::job::{Job, Sample, Trial};
 use tiffin_bench::remote::{Baseline, Node, describe_node};
 use tiffin_bench::report::{Measured, figure};
 use tiffin_bench::{pods, rows};
-use tiffin_e2e::{Namespace, PATIENCE, Pod, Spec};
+use tiffin_e2e::{Namespace, PATIENCE, Pod, Spec, has_agent_sandbox, run};
 
 const PROGRAM: &str = include_str!("state.py");
 /// As in the program.
@@ -31,7 +33,26 @@ fn main() -> Result<()> {
     let mut node = Node::connect(&Arguments::parse().baseline)?;
     println!("{}", describe_node()?);
     let footprints = fork_a_pod(&mut node)?;
-    compare(&mut node, footprints)
+    compare(&mut node, footprints)?;
+    suspend_a_sandbox()
+}
+
+fn suspend_a_sandbox() -> Result<()> {
+    println!(
+        "\n6. Upstream's agent-sandbox fills a pool from a SandboxTemplate, and its SDK claims and suspends a Sandbox."
+    );
+    if !has_agent_sandbox()? {
+        println!("   SKIPPED: this lab lacks agent-sandbox; see docs/lab.md.");
+        return Ok(());
+    }
+    let namespace = Namespace::create("demo")?;
+    run(&mut namespace.command(&["apply", "-f-"]), include_str!("../../../../examples/sandbox-pool.yaml"))?
+        .success()?;
+    namespace.await_pool("agent")?;
+    let mut python = Command::new("python");
+    let story = run(python.args(["-c", include_str!("../../../../examples/sandbox.py"), namespace.name()]), "")?;
+    story.success()?.lines().for_each(|line| println!("   {line}"));
+    namespace.delete_sandboxes().and_then(|()| namespace.empty())
 }
 
 /// Gives the memory of each clone.

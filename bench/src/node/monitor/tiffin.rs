@@ -71,7 +71,7 @@ impl Monitor for Tiffin {
         for _ in 1..count {
             states.push(frozen.copy().await?);
         }
-        try_join_all(states.into_iter().chain([frozen]).map(|frozen| thaw_one(frozen, role, None, None))).await
+        try_join_all(states.into_iter().chain([frozen]).map(|frozen| thaw_one(frozen, role, None))).await
     }
 
     async fn save(&self, source: &mut TiffinVm, earlier: Option<Saved>) -> Result<(Saved, Option<u64>)> {
@@ -100,20 +100,12 @@ impl Monitor for Tiffin {
             (None, Some(files)) => Frozen::load(&install(), files.clone(), None).await?,
             (None, None) => Frozen::load(&install(), self.mount(&saved.snapshot)?, None).await?,
         };
-        let unverified = Some(saved.snapshot.clone()).filter(|_| saved.state.is_none() && saved.files.is_none());
-        thaw_one(frozen, Role::Source, replaced, unverified).await
+        thaw_one(frozen, Role::Source, replaced).await
     }
 }
 
-async fn thaw_one(
-    frozen: Frozen,
-    role: Role,
-    replaced: Option<&mut TiffinVm>,
-    unverified: Option<Snapshot>,
-) -> Result<TiffinVm> {
+async fn thaw_one(frozen: Frozen, role: Role, replaced: Option<&mut TiffinVm>) -> Result<TiffinVm> {
     let vm = frozen.thaw(home("clone", role)?).await?;
-    // The daemon begins this at the same point.
-    drop(unverified.map(|snapshot| tokio::task::spawn_blocking(move || snapshot.verify())));
     drop(replaced.map(|old| old.vm.kill()));
     let (main, ()) = tokio::try_join!(biased; adopt(vm.agent(), container(&IDLE)?, true), run_true(vm.agent()))?;
     Ok(TiffinVm { vm, role, _main: Some(main) })
