@@ -87,7 +87,8 @@ impl Namespace {
         fs::rename(snapshot, self.path.join(REMOVED).join(directory.metadata()?.ino().to_string()))?;
         drop(lock);
         sync(&self.snapshots())?;
-        drop(directory);
+        // Closing it would not do while another thread starts a process, which has it open for a moment.
+        directory.unlock()?;
         self.collect()
     }
 

@@ -81,6 +81,12 @@ impl Reader {
     }
 }
 
+impl Drop for Reader {
+    fn drop(&mut self) {
+        let _ = self.directory.unlock();
+    }
+}
+
 fn open(directory: &File, name: &str) -> Result<File> {
     Ok(openat(directory, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?.into())
 }
